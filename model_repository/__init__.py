@@ -1,0 +1,1 @@
+"""Triton configs, which `Repository.prepare` copies into a new model repository."""

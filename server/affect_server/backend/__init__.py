@@ -1,0 +1,1 @@
+"""The code that runs inside Triton. It needs only numpy and ONNX Runtime."""

@@ -1,0 +1,83 @@
+"""The `affectserve` command. A command's module is imported only when it runs, so each role needs only its extra."""
+
+import argparse
+import importlib
+import sys
+from typing import NamedTuple
+
+from affect_server.errors import AffectError
+from affect_server.flags import parse_flags
+
+
+class Command(NamedTuple):
+    summary: str
+    module: str
+    settings: str
+    function: str
+    extra: str = "all"
+
+
+Commands = dict[str, "Command | Commands"]
+COMMANDS: Commands = {
+    "serve": Command("run the service", "affect_server.serve", "ServeSettings", "serve", "server,cpu"),
+    "generate": Command("print one reply", "affect_server.talk", "GenerateSettings", "generate"),
+    "chat": Command("hold a conversation", "affect_server.talk", "TalkSettings", "chat"),
+    "train": {
+        "classifier": Command(
+            "an emotion labeller or judge",
+            "affect_training.classifier",
+            "ClassifierSettings",
+            "train_classifier",
+            "train",
+        ),
+        "language-model": Command(
+            "stage 1: tune GPT-2 on dialogue",
+            "affect_training.language_model",
+            "LanguageModelSettings",
+            "train_language_model",
+            "train",
+        ),
+        "ecc-layer": Command(
+            "stage 2: train the ECC-layer", "affect_training.ecc_layer", "EccLayerSettings", "train_ecc_layer", "train"
+        ),
+    },
+    "evaluate": Command(
+        "score a running service's replies", "affect_training.evaluate", "EvaluateSettings", "evaluate", "train"
+    ),
+    "export": Command(
+        "add model versions from a checkpoint", "affect_export.export", "ExportSettings", "export", "train,cpu"
+    ),
+    "bench": Command(
+        "time the service beside OpenVINO GenAI", "affect_loadtest.bench", "BenchSettings", "bench", "all,peers"
+    ),
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        _run("affectserve", COMMANDS, sys.argv[1:] if arguments is None else arguments)
+    except AffectError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _run(program: str, target: Command | Commands, arguments: list[str]) -> None:
+    if isinstance(target, dict):
+        parser = argparse.ArgumentParser(program, epilog="Each flag has a variable: --top-p is AFFECTSERVE_TOP_P.")
+        choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+        for name, command in target.items():
+            choices.add_parser(name, help=command.summary if isinstance(command, Command) else " | ".join(command))
+        name = parser.parse_args(arguments[:1]).command
+        _run(f"{program} {name}", target[name], arguments[1:])
+        return
+    try:
+        module = importlib.import_module(target.module)
+    except ModuleNotFoundError as error:
+        raise AffectError(
+            f"`{program}` needs {error.name}; in the checkout, run pip install '.[{target.extra}]'"
+        ) from error
+    parser = argparse.ArgumentParser(program, description=target.summary)
+    getattr(module, target.function)(parse_flags(parser, getattr(module, target.settings), arguments))

@@ -1,0 +1,107 @@
+"""A typed client over the generated stubs. It needs only grpcio and protobuf; failures are `grpc.RpcError`s."""
+
+from collections.abc import AsyncGenerator, Generator, Sequence
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+import grpc
+
+from affect.v1 import affect_service_pb2 as pb
+from affect.v1.affect_service_pb2_grpc import AffectServiceStub
+
+DEFAULT_SERVER = "127.0.0.1:50051"
+DEFAULT_TIMEOUT_S = 60.0
+Emotion = Literal["admiration", "approval", "caring", "joy", "sadness", "surprise", "neutral"]
+
+
+class Options(TypedDict, total=False):
+    """The request's fields, as the proto describes them. None leaves one to the server."""
+
+    emotion: Emotion | None
+    content: str | None
+    require_content: bool | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    repetition_penalty: float | None
+    seed: int | None
+    min_tokens: int | None
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+
+
+def request_fields(context: str | Sequence[str], options: Options) -> dict[str, Any]:
+    """Keyword arguments for either request message. A lone string is one turn, or one stop string."""
+    sampling: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    fields = {name: sampling.pop(name, None) for name in ("content", "require_content")}
+    if isinstance(sampling.get("stop"), str):
+        sampling["stop"] = [sampling["stop"]]
+    return fields | {
+        "context": [context] if isinstance(context, str) else context,
+        "emotion": f"EMOTION_{sampling.pop('emotion', 'unspecified').upper()}",
+        "sampling": pb.Sampling(**sampling),
+    }
+
+
+class Client:
+    def __init__(self, server: str | grpc.Channel = DEFAULT_SERVER, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        """`server` is HOST:PORT or a channel; either way the client closes it. `timeout_s` is for each call."""
+        self._channel = grpc.insecure_channel(server) if isinstance(server, str) else server
+        self._stub = AffectServiceStub(self._channel)
+        self._timeout_s = timeout_s
+
+    def generate(self, context: str | Sequence[str], **options: Unpack[Options]) -> pb.GenerateResponse:
+        return self._stub.Generate(pb.GenerateRequest(**request_fields(context, options)), timeout=self._timeout_s)
+
+    def stream(self, context: str | Sequence[str], **options: Unpack[Options]) -> Generator[pb.StreamGenerateResponse]:
+        """Closing the generator cancels the reply."""
+        call = self._stub.StreamGenerate(
+            pb.StreamGenerateRequest(**request_fields(context, options)), timeout=self._timeout_s
+        )
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio."""
+
+    def __init__(self, server: str | grpc.aio.Channel = DEFAULT_SERVER, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        self._channel = grpc.aio.insecure_channel(server) if isinstance(server, str) else server
+        self._stub = AffectServiceStub(self._channel)
+        self._timeout_s = timeout_s
+
+    async def generate(self, context: str | Sequence[str], **options: Unpack[Options]) -> pb.GenerateResponse:
+        return await self._stub.Generate(
+            pb.GenerateRequest(**request_fields(context, options)), timeout=self._timeout_s
+        )
+
+    async def stream(
+        self, context: str | Sequence[str], **options: Unpack[Options]
+    ) -> AsyncGenerator[pb.StreamGenerateResponse]:
+        call = self._stub.StreamGenerate(
+            pb.StreamGenerateRequest(**request_fields(context, options)), timeout=self._timeout_s
+        )
+        try:
+            async for message in call:
+                yield message
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,149 @@
+"""Runs the `tritonserver` binary from NVIDIA's `nvidia-pytriton` wheel as a child process, on loopback."""
+
+import asyncio
+import contextlib
+import importlib.util
+import os
+import platform
+import secrets
+import shutil
+import signal
+import socket
+import sys
+import sysconfig
+import tempfile
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from affect_server.errors import AffectError
+from affect_server.repository import Repository
+from affect_server.triton import ADMIN_KEY
+
+STOP_GRACE_S = 3
+# Asks for SIGTERM when the parent dies (PR_SET_PDEATHSIG), then becomes Triton. A preexec_fn is unsafe with threads.
+TIED_TO_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
+# Loading a model amounts to running code, and the others can write files or map memory.
+RESTRICTED = "model-repository,shared-memory,trace,logging"
+
+
+@dataclass(frozen=True)
+class EmbeddedTriton:
+    address: str
+    process: asyncio.subprocess.Process
+    log: Path
+
+    def hide(self, secret: str) -> None:
+        """Blank the secret in the running server's command line, which any local user can read."""
+        proc = Path("/proc") / str(self.process.pid)
+        start = int((proc / "stat").read_text().rpartition(")")[2].split()[45])  # arg_start
+        at = (proc / "cmdline").read_bytes().index(f"{ADMIN_KEY}={secret}".encode()) + len(ADMIN_KEY) + 1
+        with (proc / "mem").open("r+b", buffering=0) as memory:
+            memory.seek(start + at)
+            memory.write(b"*" * len(secret.encode()))
+
+
+def find_wheel() -> Path:
+    """The wheel's `tritonserver` folder. Raises `AffectError`, saying what to do, where it cannot run."""
+    advice = "or run Triton elsewhere and pass --triton HOST:PORT (see docs/operating.md)"
+    libc, libc_version = platform.libc_ver()
+    if sys.platform != "linux" or libc != "glibc" or tuple(map(int, libc_version.split(".")[:2])) < (2, 35):
+        raise AffectError(
+            f"the embedded Triton needs Linux with glibc 2.35 or later, and this is {platform.platform()}. "
+            f"Use Ubuntu 22.04, Debian 12 or later (a container or WSL will do), {advice}"
+        )
+    if not np.__version__.startswith("1."):
+        raise AffectError(
+            f"the embedded Triton corrupts tensors under numpy {np.__version__}. Install 'numpy<2', {advice}"
+        )
+    spec = importlib.util.find_spec("pytriton")
+    if spec is None or spec.origin is None:
+        raise AffectError(f"nvidia-pytriton is not installed. Install affectserve's `cpu` extra, {advice}")
+    wheel = Path(spec.origin).parent / "tritonserver"
+    library = Path(sysconfig.get_config_var("LIBDIR")) / f"libpython{sysconfig.get_python_version()}.so.1.0"
+    if not _stub(wheel).exists() or not library.exists():
+        raise AffectError(
+            f"the embedded Triton needs Python 3.11 or 3.12 with its shared library, {library}. "
+            f"Install that (libpython3 in Debian and Ubuntu), {advice}"
+        )
+    return wheel
+
+
+@contextlib.asynccontextmanager
+async def embedded_triton(repository: Repository, port: int, admin_token: str) -> AsyncIterator[EmbeddedTriton]:
+    """Start Triton, without waiting for it. Leaving the block ends it and removes its shared memory.
+
+    Call this from the main thread: Triton is told to end when the thread that started it does.
+    """
+    wheel = find_wheel()
+    port = _claim(port)
+    region = f"affectserve_{secrets.token_hex(6)}_"
+    log = repository.state / "triton.log"
+    with tempfile.TemporaryDirectory(prefix="affectserve-") as folder, log.open("a") as output:
+        _lay_out_backends(wheel, Path(folder) / "backends")
+        libraries = [
+            sysconfig.get_config_var("LIBDIR"),
+            wheel.parents[1] / "nvidia_pytriton.libs",
+            os.environ.get("LD_LIBRARY_PATH"),
+        ]
+        environment = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}",  # the stub adopts the first python3
+            "LD_LIBRARY_PATH": ":".join(str(path) for path in libraries if path),
+            "TMPDIR": folder,
+            "OPENBLAS_NUM_THREADS": "1",
+        }
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-c", TIED_TO_PARENT, wheel / "bin" / "tritonserver"),
+            f"--model-repository={repository.root}",
+            f"--backend-directory={folder}/backends",
+            f"--backend-config=shm-region-prefix-name={region}",
+            "--model-control-mode=explicit",
+            "--strict-readiness=false",
+            "--disable-auto-complete-config",
+            "--allow-http=false",
+            "--allow-metrics=false",
+            "--grpc-address=127.0.0.1",
+            f"--grpc-port={port}",
+            f"--grpc-restricted-protocol={RESTRICTED}:{ADMIN_KEY}={admin_token}",
+            f"--exit-timeout-secs={STOP_GRACE_S}",
+            cwd=folder,  # a model.py in the working folder would shadow the backend's
+            env=environment,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C must reach us alone, so that replies drain first
+        )
+        try:
+            yield EmbeddedTriton(f"127.0.0.1:{port}", process, log)
+        finally:
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                process.terminate()
+                await asyncio.wait_for(process.wait(), STOP_GRACE_S)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its own session: Triton, if it hangs, and any stub it left
+            await process.wait()
+            for path in Path("/dev/shm").glob(f"*{region}*"):
+                path.unlink(missing_ok=True)
+
+
+def _stub(wheel: Path) -> Path:
+    return wheel / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
+
+
+def _lay_out_backends(wheel: Path, backends: Path) -> None:
+    """Copies, because Triton refuses a link that leaves the backend directory."""
+    shutil.copytree(wheel / "backends" / "python", backends / "python")
+    shutil.copy(_stub(wheel), backends / "python")
+    (backends / "decoder").mkdir()
+    shutil.copy(Path(__file__).parent / "backend" / "model.py", backends / "decoder")
+
+
+def _claim(port: int) -> int:
+    """Check that the port is free, so that the admin secret cannot go to another program. 0 picks one."""
+    try:
+        with socket.create_server(("127.0.0.1", port)) as listener:
+            return int(listener.getsockname()[1])
+    except OSError as error:
+        raise AffectError(f"cannot use --triton-port {port}: {error.strerror}") from error

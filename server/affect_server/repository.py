@@ -1,0 +1,107 @@
+"""The Triton model repository on disk: version folders, their manifests, and our state beside them."""
+
+import dataclasses
+import json
+import os
+import secrets
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal
+
+from affect_server.errors import AffectError
+
+FORMAT_VERSION = 1
+PARTS = ("lm_a", "ecc_layer", "lm_b")
+ENSEMBLE = "eccrg"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a version folder says about itself."""
+
+    model: str
+    base_model: str
+    revision: str | None
+    backbone: str  # parts work together only if this fingerprint is the same
+    precision: str
+    block_count: int
+    head_count: int
+    head_size: int
+    max_positions: int
+    # What the part does with the condition's tokens: runs them apart from the dialogue, before it, or not at all.
+    condition: Literal["apart", "prefix", "none"]
+    end_tokens: list[int] = dataclasses.field(default_factory=list)  # of a part that samples
+    emotions: dict[str, str] = dataclasses.field(default_factory=dict)
+    parity: dict[str, float] = dataclasses.field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+
+    def save(self, folder: Path) -> None:
+        (folder / "manifest.json").write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        try:
+            fields: dict[str, Any] = json.loads((folder / "manifest.json").read_text(encoding="utf-8-sig"))
+            if fields["format_version"] != FORMAT_VERSION:
+                raise AffectError(
+                    f"{folder} has version format {fields['format_version']}; this release reads {FORMAT_VERSION}"
+                )
+            return cls(**fields)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise AffectError(f"{folder} is not a model version: cannot read manifest.json ({error})") from error
+
+
+class Repository:
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        # Outside the model folders, where any new file would restart every version of that model.
+        self.state = self.root / ".affectserve"
+        self.admin_token_path = self.state / "admin-token"
+
+    def prepare(self) -> None:
+        """Create the model folders and their configs. A config that exists is the operator's and is left alone."""
+        try:
+            self.state.mkdir(parents=True, exist_ok=True)
+            for model in (*PARTS, ENSEMBLE):
+                config = self.root / model / "config.pbtxt"
+                if not config.exists():
+                    config.parent.mkdir(exist_ok=True)
+                    draft = self.state / f"config.{os.getpid()}"
+                    draft.write_bytes((resources.files("affect_models") / model / "config.pbtxt").read_bytes())
+                    draft.replace(config)
+            (self.root / ENSEMBLE / "1").mkdir(exist_ok=True)  # Triton wants a version folder, even for an ensemble
+        except OSError as error:
+            raise AffectError(f"cannot use {self.root} as the model repository: {error}") from error
+
+    def folder(self, model: str, version: int) -> Path:
+        return self.root / model / str(version)
+
+    def versions(self, model: str) -> list[int]:
+        return sorted(int(path.name) for path in (self.root / model).glob("*/") if path.name.isdecimal())
+
+    def missing_parts(self) -> list[str]:
+        return [part for part in PARTS if not self.versions(part)]
+
+    def newest_set(self) -> dict[str, int]:
+        """The newest ECC-layer that has an LM_A and an LM_B to go with it, and the newest of those."""
+        backbones = {
+            part: {v: Manifest.load(self.folder(part, v)).backbone for v in self.versions(part)} for part in PARTS
+        }
+        for backbone in reversed(backbones["ecc_layer"].values()):
+            fitting = {part: [v for v, other in backbones[part].items() if other == backbone] for part in PARTS}
+            if all(fitting.values()):
+                return {part: versions[-1] for part, versions in fitting.items()}
+        raise AffectError(
+            f"{self.root} has no lm_a, ecc_layer and lm_b from one backbone (by version: {backbones}); "
+            "run `affectserve export` to add a whole set"
+        )
+
+    def admin_token(self) -> str:
+        """The secret for Triton's model control, made on first use and readable by its owner only."""
+        if not self.admin_token_path.exists():
+            draft = self.state / f"admin-token.{os.getpid()}"
+            draft.touch(mode=0o600)
+            draft.write_text(secrets.token_hex(24))
+            draft.replace(self.admin_token_path)
+        return self.admin_token_path.read_text().strip()

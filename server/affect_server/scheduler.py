@@ -1,0 +1,105 @@
+"""Decides which replies share the next step, and keeps their accounts. It knows nothing of gRPC or Triton."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from affect_server.errors import OverloadedError
+from affect_server.flags import flag
+from affect_server.prompt import Column
+from affect_server.reply import Reply
+from affect_server.step import Field, Knob, Status, Step
+
+FULL_RETRY_S = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_prompt_tokens: int = flag("most tokens of context; older turns are dropped", 256, low=3)
+    max_output_tokens: int = flag("most tokens in a reply, and in the requested content", 64, low=1)
+    max_running: int = flag("most replies written at once", 32, low=1)
+    max_waiting: int = flag("most replies queued beyond those; more are refused", 256, low=0)
+    max_prefill_tokens: int = flag(
+        "prompt tokens that start in one step, which bounds the pause in running streams", 1024, low=1
+    )
+
+
+@dataclass(frozen=True)
+class Batch:
+    replies: list[Reply]  # in the order of the step's first sequences; the rest are releases
+    step: Step
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, max_condition_tokens: int) -> None:
+        self.waiting: deque[Reply] = deque()
+        self.running: list[Reply] = []
+        self._limits = limits
+        self._sizes = limits.max_prompt_tokens + limits.max_output_tokens, max_condition_tokens
+        self._to_release: list[int] = []
+        self._admit_after = 0.0
+
+    def add(self, reply: Reply) -> None:
+        if len(self.waiting) + len(self.running) >= self._limits.max_running + self._limits.max_waiting:
+            raise OverloadedError(f"the queue is full, with {self._limits.max_waiting} replies waiting; retry shortly")
+        self.waiting.append(reply)
+
+    def remove(self, reply: Reply) -> None:
+        """Forget a reply, even one that is in a step right now. The next step frees its cache."""
+        if reply in self.running:
+            self.running.remove(reply)
+            self._to_release.append(reply.id)
+        elif reply in self.waiting:
+            self.waiting.remove(reply)
+
+    def next_batch(self, now: float) -> Batch | None:
+        """Every running reply, as many waiting ones as fit, and the releases. None if there is nothing to do yet."""
+        room = self._limits.max_prefill_tokens
+        while self.waiting and len(self.running) < self._limits.max_running and now >= self._admit_after:
+            size = len(self.waiting[0].request.prompt.context)
+            if size > room and room < self._limits.max_prefill_tokens:
+                break
+            room -= size
+            self.running.append(self.waiting.popleft())
+        if not self.running and not self._to_release:
+            return None
+
+        sequences, tokens = [], []
+        for reply in self.running:
+            rows = reply.next_rows()
+            sequences.append((reply.id, reply.cached, len(rows), len(reply.condition), *self._sizes, Status.OK, 0))
+            tokens += rows if reply.cached else reply.condition + rows
+        sequences += [(sequence_id, 0, 0, 0, *self._sizes, Status.OK, 0) for sequence_id in self._to_release]
+        knobs = [reply.knobs() for reply in self.running] + [(0.0,) * len(Knob)] * len(self._to_release)
+        self._to_release = []
+        step = Step(
+            np.array(sequences, np.int64),
+            np.array(tokens, np.int32).reshape(-1, len(Column)),
+            np.array(knobs, np.float32),
+        )
+        return Batch(list(self.running), step)
+
+    def record(self, batch: Batch, answer: list[list[int]], now: float) -> list[tuple[Reply, str]]:
+        """Apply a step's answer. Returns the replies that have new text or have finished, each with that text."""
+        news, refused = [], []
+        for reply, fields in zip(batch.replies, answer, strict=False):
+            if reply not in self.running:
+                continue
+            if fields[Field.STATUS] == Status.MISS:
+                reply.cached = 0
+            elif fields[Field.STATUS] == Status.FULL:
+                self.remove(reply)  # an earlier part may have given it a slot
+                refused.append(reply)
+                self._admit_after = now + FULL_RETRY_S
+            elif (text := reply.advance(fields[Field.NEXT_TOKEN])) or reply.finish:
+                news.append((reply, text))
+                if reply.finish:
+                    self.remove(reply)
+        self.waiting.extendleft(reversed(refused))
+        return news
+
+    def rewind(self, batch: Batch) -> None:
+        """After a failed step, when the parts' caches may disagree: its replies prefill again."""
+        for reply in batch.replies:
+            reply.cached = 0

@@ -1,0 +1,114 @@
+"""`affectserve generate` and `affectserve chat`."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+import typing
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import grpc
+from google.protobuf import json_format
+
+from affect_server.client import DEFAULT_SERVER, Client, Emotion, Options
+from affect_server.errors import AffectError
+from affect_server.flags import flag
+
+EMOTIONS = typing.get_args(Emotion)
+CHAT_HELP = (
+    "/emotion NAME sets the emotion, /content TEXT the next reply's content; /reset forgets the dialogue; /quit ends."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TalkSettings:
+    server: str = flag("HOST:PORT of the service", DEFAULT_SERVER)
+    json: bool = flag("print each whole response as a line of JSON", False)
+    emotion: Emotion | None = flag("the emotion to show", None)
+    content: str | None = flag("a phrase to work into the reply", None)
+    require_content: bool = flag("guarantee that the reply holds the content", False)
+    temperature: float | None = flag("0 is greedy (default: 0.7)", None)
+    top_p: float | None = flag("share of the probability to keep (default: 0.9)", None)
+    top_k: int | None = flag("number of likeliest tokens to keep (default: all)", None)
+    repetition_penalty: float | None = flag("from 1, the default, to 2", None)
+    seed: int | None = flag("repeats a reply (default: random)", None)
+    min_tokens: int | None = flag("the reply cannot end sooner (default: 1)", None)
+    max_tokens: int | None = flag("the reply is cut here (default: the server's limit)", None)
+    stop: tuple[str, ...] = flag("strings that end the reply", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(TalkSettings):
+    context: tuple[str, ...] = flag("the dialogue so far, one argument for each turn, oldest first", positional=True)
+
+
+def generate(settings: GenerateSettings) -> None:
+    with Client(settings.server) as client:
+        _print_reply(client, settings.context, settings, warn=True)
+
+
+def chat(settings: TalkSettings) -> None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        print(CHAT_HELP, file=sys.stderr)
+    turns: list[str] = []
+    with Client(settings.server) as client, contextlib.suppress(EOFError):
+        while (line := input("> " if interactive else "").strip()) != "/quit":
+            command, _, argument = line.partition(" ")
+            argument = argument.strip()
+            if command == "/emotion" and (not argument or argument.lower() in EMOTIONS):
+                settings = dataclasses.replace(settings, emotion=typing.cast(Emotion, argument.lower()) or None)
+            elif command == "/emotion":
+                print(
+                    f"the emotion must be one of {', '.join(EMOTIONS)}, or nothing to let the model choose",
+                    file=sys.stderr,
+                )
+            elif command == "/content":
+                settings = dataclasses.replace(settings, content=argument)
+            elif command == "/reset":
+                turns.clear()
+            elif command == "/help":
+                print(CHAT_HELP, file=sys.stderr)
+            elif line:
+                try:
+                    asked = dataclasses.replace(
+                        settings, require_content=settings.require_content and bool(settings.content)
+                    )
+                    reply = _print_reply(client, [*turns, line], asked, warn=False)
+                except AffectError as error:
+                    if not interactive:
+                        raise
+                    print(f"error: {error}", file=sys.stderr)  # the dialogue so far is kept
+                else:
+                    turns += [line, reply] if reply.strip() else [line]
+                    settings = dataclasses.replace(settings, content=None)
+
+
+def _print_reply(client: Client, context: Sequence[str], settings: TalkSettings, warn: bool) -> str:
+    options = typing.cast(Options, {name: getattr(settings, name) for name in Options.__annotations__})
+    text = ""
+    with explaining_failures(settings.server):
+        for message in client.stream(context, **options):
+            text += message.text
+            if not settings.json:
+                print(message.text, end="", flush=True)
+    message.text = text
+    fields = json_format.MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+    print(json.dumps(fields, ensure_ascii=False) if settings.json else "", flush=True)
+    if warn and message.dropped_turn_count:
+        print(f"note: the oldest {message.dropped_turn_count} turns did not fit and were left out", file=sys.stderr)
+    return text
+
+
+@contextlib.contextmanager
+def explaining_failures(server: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        hint = f" (is `affectserve serve` running at {server}?)" if error.code() == grpc.StatusCode.UNAVAILABLE else ""
+        raise AffectError(f"{error.code().name}: {error.details()}{hint}") from error
+    except ValueError as error:  # protobuf refuses what the wire cannot carry
+        raise AffectError(f"the request cannot be sent: {error}") from error

@@ -1,0 +1,97 @@
+"""Turns a wire request into a `Request` that inner code can trust."""
+
+import secrets
+from collections.abc import Sequence
+
+from affect.v1 import affect_service_pb2 as pb
+from affect_server.errors import InvalidRequestError
+from affect_server.prompt import MAX_CHARACTERS_PER_TOKEN, PromptEncoder
+from affect_server.reply import Request, Sampling
+from affect_server.scheduler import Limits
+
+MAX_STOP_COUNT = 8
+MAX_STOP_CHARACTERS = 64
+
+
+def validate(message: pb.GenerateRequest | pb.StreamGenerateRequest, encoder: PromptEncoder, limits: Limits) -> Request:
+    """Raises `InvalidRequestError`, naming the field, its limit and the value. It never quotes the user's text."""
+    sampling = _sampling(message.sampling, limits)
+    emotion = _emotion(message.emotion, encoder)
+    turns = _turns(message.context, encoder, limits.max_prompt_tokens)
+    content = _tokens("content", message.content, encoder, limits.max_output_tokens)
+    if message.require_content and not content:
+        raise InvalidRequestError("require_content needs content of at least 1 word; got none")
+    if message.require_content and len(content) > sampling.max_tokens:
+        raise InvalidRequestError(
+            f"required content must fit in sampling.max_tokens, {sampling.max_tokens}; got {len(content)} tokens"
+        )
+    return Request(
+        encoder.prompt(turns, content, emotion), sampling, message.require_content, len(message.context) - len(turns)
+    )
+
+
+def _turns(context: Sequence[str], encoder: PromptEncoder, max_tokens: int) -> list[tuple[int, ...]]:
+    if not context:
+        raise InvalidRequestError("context must have at least 1 turn; got none")
+    # Two tokens go to opening the dialogue and ending the turn.
+    turns = encoder.fit(context, max_tokens) or [
+        _tokens(f"context[{len(context) - 1}], the last turn,", context[-1], encoder, max_tokens - 2)
+    ]
+    for at, turn in enumerate(turns, len(context) - len(turns)):
+        if not turn:
+            raise InvalidRequestError(f"context[{at}] must have at least 1 word; it is blank")
+    return turns
+
+
+def _tokens(field: str, text: str, encoder: PromptEncoder, limit: int) -> tuple[int, ...]:
+    if len(text) > MAX_CHARACTERS_PER_TOKEN * limit:
+        raise InvalidRequestError(
+            f"{field} must be at most {limit} tokens and {MAX_CHARACTERS_PER_TOKEN * limit} characters; "
+            f"got {len(text)} characters"
+        )
+    tokens = encoder.encode(text)
+    if len(tokens) > limit:
+        raise InvalidRequestError(f"{field} must be at most {limit} tokens; got {len(tokens)}")
+    return tokens
+
+
+def _emotion(value: int, encoder: PromptEncoder) -> str | None:
+    if value == pb.EMOTION_UNSPECIFIED:
+        return None
+    name = pb.Emotion.Name(value).removeprefix("EMOTION_").lower() if value in pb.Emotion.values() else str(value)
+    if name not in encoder.emotions:
+        raise InvalidRequestError(f"emotion must be one of {', '.join(encoder.emotions)}; got {name}")
+    return name
+
+
+def _sampling(message: pb.Sampling, limits: Limits) -> Sampling:
+    given = {field.name: value for field, value in message.ListFields()}
+    # 53 bits, so that the seed survives JSON in any language.
+    sampling = Sampling(
+        **{"seed": secrets.randbits(53), "max_tokens": limits.max_output_tokens}
+        | given
+        | {"stop": tuple(message.stop[: MAX_STOP_COUNT + 1])}
+    )
+    ranges = {
+        "temperature": (0, 2),
+        "top_k": (0, 2**31 - 1),
+        "repetition_penalty": (1, 2),
+        "seed": (0, 2**63 - 1),
+        "max_tokens": (1, limits.max_output_tokens),
+        "min_tokens": (0, sampling.max_tokens),
+    }
+    for name, (low, high) in ranges.items():
+        if not low <= getattr(sampling, name) <= high:  # also true for NaN
+            raise InvalidRequestError(
+                f"sampling.{name} must be from {low} to {high}; got {getattr(sampling, name):.7g}"
+            )
+    if not 0 < sampling.top_p <= 1:
+        raise InvalidRequestError(f"sampling.top_p must be above 0 and at most 1; got {sampling.top_p:.7g}")
+    if len(message.stop) > MAX_STOP_COUNT:
+        raise InvalidRequestError(f"sampling.stop must have at most {MAX_STOP_COUNT} strings; got {len(message.stop)}")
+    for at, stop in enumerate(sampling.stop):
+        if not 1 <= len(stop) <= MAX_STOP_CHARACTERS:
+            raise InvalidRequestError(
+                f"sampling.stop[{at}] must have 1 to {MAX_STOP_CHARACTERS} characters; got {len(stop)}"
+            )
+    return sampling
