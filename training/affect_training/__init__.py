@@ -1,0 +1,1 @@
+"""PyTorch models, data readers, training and evaluation."""

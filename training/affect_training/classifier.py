@@ -1,0 +1,105 @@
+"""Train an emotion classifier on GoEmotions. One labels the training replies; another, on another base, judges.
+
+affectserve train classifier --data goemotions/train.tsv --validation goemotions/dev.tsv --out runs/labeller
+"""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from tqdm import tqdm
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, BatchEncoding
+
+from affect_server.errors import AffectError
+from affect_server.flags import flag
+from affect_training.corpora import read_goemotions
+from affect_training.emotions import CLASSES, GOEMOTIONS, class_of
+from affect_training.loop import DEVICE, RunSettings, autocast, fit, length_batches
+
+MAX_TOKENS = 96
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierSettings(RunSettings):
+    data: Path = flag("GoEmotions' train.tsv")
+    validation: Path | None = flag("GoEmotions' dev.tsv, to report accuracy on", None)
+    base_model: str = flag("encoder to start from", "sentence-transformers/all-MiniLM-L12-v2")
+    steps: int = flag("optimiser steps", 1200, low=1)
+    batch_size: int = flag("texts in a step", 32, low=1)
+    learning_rate: float = flag("peak learning rate", 1.5e-4, low=0)
+
+
+class EmotionClassifier:
+    """Gives a text's probability for each of `CLASSES`."""
+
+    def __init__(self, source: str | Path, **config: object) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(source)
+        self.model = AutoModelForSequenceClassification.from_pretrained(
+            source, attn_implementation="eager", **config
+        ).to(DEVICE)
+
+    @classmethod
+    def load(cls, folder: Path) -> "EmotionClassifier":
+        if not (folder / "model.safetensors").exists():
+            raise AffectError(f"{folder} holds no classifier; make one with `affectserve train classifier`")
+        return cls(folder)
+
+    def encode(self, texts: Sequence[str]) -> BatchEncoding:
+        return self.tokenizer(
+            list(texts), padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
+        ).to(DEVICE)
+
+    @torch.no_grad()
+    def probabilities(self, texts: Sequence[str]) -> Tensor:
+        """[texts, classes]"""
+        order = torch.tensor([len(text) for text in texts]).argsort()
+        result = torch.empty(len(texts), len(CLASSES))
+        with autocast():
+            for batch in tqdm(order.split(128), desc="classifying", mininterval=5, delay=5):
+                result[batch] = self.model(**self.encode([texts[at] for at in batch])).logits.float().softmax(-1).cpu()
+        return result
+
+
+def train_classifier(settings: ClassifierSettings) -> None:
+    rows = _read(settings.data)
+    validation = _read(settings.validation) if settings.validation else []
+    torch.manual_seed(settings.seed)
+    classifier = EmotionClassifier(
+        settings.base_model,
+        id2label=dict(enumerate(CLASSES)),
+        attention_probs_dropout_prob=0.0,
+        hidden_dropout_prob=0.0,
+    )
+    model = classifier.model
+    model.get_input_embeddings().requires_grad_(False)  # most words are seen too rarely to improve them
+
+    # Rare classes are drawn more often: in proportion to the square root of their size.
+    sizes = Counter(label for _, labels in rows for label in labels)
+    weights = [max(sizes[label] ** -0.5 for label in labels) for _, labels in rows]
+    drawn = random.Random(settings.seed).choices(rows, weights, k=settings.steps * settings.batch_size)
+    batches = length_batches(drawn, lambda row: len(row[0]), settings.batch_size, settings.steps, settings.seed)
+
+    def losses(step: int) -> dict[str, Tensor]:
+        targets = torch.tensor(
+            [[(at in labels) / len(labels) for at in range(len(CLASSES))] for _, labels in batches[step]]
+        )
+        logits = model(**classifier.encode([text for text, _ in batches[step]])).logits
+        return {"total": functional.cross_entropy(logits, targets.to(DEVICE))}
+
+    trained = [value for value in model.parameters() if value.requires_grad]
+    fit(model, [{"params": trained, "lr": settings.learning_rate}], losses, settings.steps, settings)
+    classifier.tokenizer.save_pretrained(settings.out)
+    model.save_pretrained(settings.out)
+    if validation:
+        predicted = classifier.probabilities([text for text, _ in validation]).argmax(-1).tolist()
+        right = sum(guess in labels for guess, (_, labels) in zip(predicted, validation, strict=True))
+        print(f"accuracy on {len(validation)} validation texts: {right / len(validation):.3f}")
+
+
+def _read(path: Path) -> list[tuple[str, set[int]]]:
+    return [(text, {class_of(label) for label in labels}) for text, labels in read_goemotions(path, len(GOEMOTIONS))]

@@ -1,0 +1,104 @@
+"""Readers for dialogue files and GoEmotions. Any file may be gzip'ed."""
+
+import csv
+import gzip
+import hashlib
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from affect_server.errors import AffectError
+
+Dialogue = tuple[str, ...]
+Half = Literal["tune", "report"]
+
+
+def read_text(path: Path) -> str:
+    opener: Any = gzip.open if path.suffix == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            return str(file.read())
+    except UnicodeDecodeError as error:
+        raise AffectError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+    except (OSError, EOFError) as error:
+        raise AffectError(f"cannot read {path}: {error}") from error
+
+
+def read_dialogues(path: Path) -> list[Dialogue]:
+    """Dialogues of two or more turns, with white space folded and blank turns left out."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in _READERS:
+        raise AffectError(f"{path}: a dialogue file must end in {', '.join(_READERS)}, with or without .gz")
+    try:
+        cleaned = [
+            tuple(" ".join(t.split()) for t in turns if t.strip()) for turns in _READERS[suffix](read_text(path))
+        ]
+    except ValueError as error:
+        raise AffectError(f"{path}: {error}") from error
+    dialogues = [turns for turns in cleaned if len(turns) >= 2]
+    if not dialogues:
+        raise AffectError(f"{path} holds no dialogue of two or more turns")
+    return dialogues
+
+
+def half_of(dialogues: Sequence[Dialogue], half: Half) -> list[Dialogue]:
+    """Split validation data by a hash of each dialogue, so that tuning never sees what is reported."""
+    return [d for d in dialogues if hashlib.sha256("\n".join(d).encode()).digest()[0] % 2 == (half == "report")]
+
+
+def read_goemotions(path: Path, label_count: int) -> list[tuple[str, list[int]]]:
+    """Texts with their label ids, from the published TSV."""
+    rows = []
+    for number, line in _lines(read_text(path)):
+        text, _, rest = line.partition("\t")
+        ids = [part.strip() for part in rest.partition("\t")[0].strip('"').split(",")]
+        if not all(part.isdecimal() and int(part) < label_count for part in ids):
+            raise AffectError(f"{path}, line {number}: expected text, a tab, and label ids below {label_count}")
+        rows.append((text.strip(), [int(part) for part in ids]))
+    if not rows:
+        raise AffectError(f"{path} is empty")
+    return rows
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _json_lines(text: str) -> Iterator[list[str]]:
+    for number, line in _lines(text):
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number} is not JSON: {error.msg}") from error
+        match record:
+            case {"utterances": list(turns)} if all(isinstance(turn, str) for turn in turns):
+                yield turns
+            case _:
+                raise ValueError(f'line {number} needs "utterances", a list of strings')
+
+
+def _topical_chat(text: str) -> Iterator[list[str]]:
+    try:
+        yield from ([str(turn["message"]) for turn in chat["content"]] for chat in json.loads(text).values())
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError('expected Topical-Chat\'s form, {id: {"content": [{"message": ...}]}}') from error
+
+
+def _synthetic_persona_chat(text: str) -> Iterator[list[str]]:
+    column = "Best Generated Conversation"
+    rows = csv.DictReader(io.StringIO(text))
+    if column not in (rows.fieldnames or ()):
+        raise ValueError(f'expected Synthetic-Persona-Chat\'s form, comma-separated with a column "{column}"')
+    for row in rows:
+        # Turns with unfilled placeholders, such as [user 1's name], would teach the model to write them.
+        yield [turn for turn in re.findall(r"^\s*User \d: (.*)$", row[column] or "", re.MULTILINE) if "[" not in turn]
+
+
+_READERS: dict[str, Callable[[str], Iterator[list[str]]]] = {
+    ".jsonl": _json_lines,
+    ".json": _topical_chat,
+    ".csv": _synthetic_persona_chat,
+}

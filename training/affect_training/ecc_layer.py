@@ -1,0 +1,128 @@
+"""Stage 2: freeze the language model and train the ECC-layer with the paper's five losses.
+
+affectserve train ecc-layer --language-model runs/lm --labeller runs/labeller --data dialogues.jsonl --out runs/eccrg
+"""
+
+import dataclasses
+import random
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from affect_server.errors import AffectError
+from affect_server.flags import flag
+from affect_server.prompt import Column, PromptEncoder, Role
+from affect_training import checkpoint
+from affect_training.adversaries import Adversaries
+from affect_training.eccrg import Eccrg
+from affect_training.emotions import SENTENCES
+from affect_training.examples import Example, batch_of, confident_pools, draw_examples, label, usable_pairs
+from affect_training.language_model import DialogueSettings, lower_frozen_precision
+from affect_training.loop import DEVICE, autocast, fit, length_batches
+
+
+@dataclass(frozen=True, kw_only=True)
+class EccLayerSettings(DialogueSettings):
+    language_model: Path = flag("checkpoint from stage 1")
+    labeller: Path = flag("emotion classifier that labels the replies")
+    split: int | None = flag("blocks in LM_A (default: a quarter of them)", None, low=1)
+    max_pairs: int = flag("most replies to label and draw from", 160_000, low=1)
+    min_confidence: float = flag("least probability at which a label is used", 0.7, low=0, high=1)
+    steps: int = flag("optimiser steps", 2000, low=1)
+    batch_size: int = flag("replies in a step", 32, low=1)
+    learning_rate: float = flag("peak learning rate of the matrices; embeddings get 20 times as much", 3e-4, low=0)
+    autoregressive_weight: float = flag("weight of the loss on replies with no condition", 1.0, low=0)
+    reconstruction_weight: float = flag("weight of the loss on replies with content", 1.0, low=0)
+    emotion_weight: float = flag("weight of the loss on replies with an emotion", 1.0, low=0)
+    semantic_adversarial_weight: float = flag("weight of the semantic discriminator's verdict", 0.0, low=0)
+    emotion_adversarial_weight: float = flag("weight of the emotion discriminator's verdict", 0.0, low=0)
+
+
+def train_ecc_layer(settings: EccLayerSettings) -> None:
+    config = checkpoint.CheckpointConfig.load(settings.language_model)
+    config = dataclasses.replace(
+        config, emotions=SENTENCES, training=config.training | {"ecc_layer": checkpoint.record_of(settings)}
+    )
+    encoder = checkpoint.load_encoder(config)
+    gpt2 = checkpoint.load_language_model(settings.language_model)
+    blocks = gpt2.config.n_layer
+    config = dataclasses.replace(
+        config, split=settings.split or max(blocks // 4, 1), ecc_inner_size=2 * gpt2.config.n_embd
+    )
+    if config.split >= blocks:
+        raise AffectError(f"--split must be below the model's {blocks} blocks; got {config.split}")
+    examples = _examples(settings, encoder)
+    batches = length_batches(
+        examples, lambda example: len(example.prompt.context), settings.batch_size, settings.steps, settings.seed
+    )
+
+    torch.manual_seed(settings.seed)
+    model = Eccrg(gpt2, config.split, config.ecc_inner_size, len(SENTENCES))
+    adversaries = Adversaries(model.size, len(SENTENCES))
+    lower_frozen_precision(model, gpt2)
+    both = nn.ModuleDict({"model": model, "adversaries": adversaries}).to(DEVICE)
+    _measure_states(model, examples[:256])
+
+    def losses(step: int) -> dict[str, Tensor]:
+        batch = batch_of(batches[step], DEVICE)
+        targets = torch.tensor([token for e in batches[step] for token in (*e.reply, encoder.separator)], device=DEVICE)
+        logits = model(batch)
+        surprisal = functional.cross_entropy(logits, targets, reduction="none")
+
+        # A reply with both conditions counts half to each loss. With weights of 1, the sum is the mean over tokens.
+        content = (batch.reply.rows[:, Column.ROLE] != Role.FREE).float()
+        emotion = (batch.reply.rows[:, Column.EMOTION] > 0).float()
+        shares = {
+            "autoregressive": ((1 - content) * (1 - emotion), settings.autoregressive_weight),
+            "reconstruction": (content * (1 - emotion / 2), settings.reconstruction_weight),
+            "emotion": (emotion * (1 - content / 2), settings.emotion_weight),
+        }
+        values = {name: (share * surprisal).sum() / share.sum().clamp(min=1) for name, (share, _) in shares.items()}
+        total = torch.stack([weight * share.mean() * values[name] for name, (share, weight) in shares.items()]).sum()
+        if settings.semantic_adversarial_weight or settings.emotion_adversarial_weight:
+            values |= adversaries(model, batch.reply, logits, targets)
+            total = total + values["discriminators"]
+            total = total + settings.semantic_adversarial_weight * values["semantic"]
+            total = total + settings.emotion_adversarial_weight * values["emotional"]
+        return values | {"total": total}
+
+    embeddings = [module.weight for module in model.ecc.modules() if isinstance(module, nn.Embedding)]
+    matrices = [value for value in model.ecc.parameters() if all(value is not other for other in embeddings)]
+    groups = [
+        {"params": matrices, "lr": settings.learning_rate},
+        {"params": embeddings, "lr": 20 * settings.learning_rate},
+        {"params": list(adversaries.parameters()), "lr": 1e-3},
+    ]
+    fit(both, groups, losses, settings.steps, settings)
+    shutil.copyfile(settings.language_model / checkpoint.LANGUAGE_MODEL, settings.out / checkpoint.LANGUAGE_MODEL)
+    checkpoint.save_ecc_layer(model.ecc, settings.out)
+    config.save(settings.out)
+
+
+def _examples(settings: EccLayerSettings, encoder: PromptEncoder) -> list[Example]:
+    rng = random.Random(settings.seed)
+    pairs = [
+        pair
+        for dialogues, share in settings.read()
+        for pair in usable_pairs(dialogues, round(share * settings.max_pairs), rng)
+    ]
+    if not pairs:
+        raise AffectError("--data has no reply of a usable length, from 4 words to 160 characters")
+    probabilities = label([pair[-1] for pair in pairs], settings.labeller)
+    pools = confident_pools(pairs, probabilities, encoder.emotions, settings.min_confidence)
+    print(f"{len(pairs)} replies; confident labels:", ", ".join(f"{name} {len(pool)}" for name, pool in pools.items()))
+    return draw_examples(pairs, pools, encoder, settings.steps * settings.batch_size, rng)
+
+
+@torch.no_grad()
+def _measure_states(model: Eccrg, examples: list[Example]) -> None:
+    """Set the mean and spread that standardise LM_A's states. The opening token's huge state is left out."""
+    context = batch_of(examples, DEVICE).context
+    with autocast():
+        states = model.encode(context)[0][context.rows[:, Column.POSITION] > 0].float()
+    model.ecc.mean.copy_(states.mean(0))
+    model.ecc.std.copy_(states.std(0).clamp(min=1e-3))
