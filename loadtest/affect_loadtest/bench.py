@@ -1,0 +1,114 @@
+"""`affectserve bench`: the service through gRPC beside its peer, in turns, on the same cores and prompts."""
+
+import asyncio
+import functools
+import json
+import random
+import statistics
+import time
+import typing
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+from tqdm import tqdm
+
+from affect_loadtest.driver import Call, drive
+from affect_loadtest.local import local_service
+from affect_loadtest.peers import OPENVINO_SETTINGS, OpenVino
+from affect_loadtest.prompts import text_of_length
+from affect_server.client import AsyncClient, Emotion, Options
+from affect_server.errors import AffectError
+from affect_server.flags import flag
+from affect_server.prompt import PromptEncoder
+from affect_server.release import Release
+from affect_server.reply import Sampling
+from affect_server.repository import Repository
+
+OURS = "affectserve"
+SETTLE_S = 0.1  # lets the last system's threads stop spinning
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings:
+    repository: Path = flag("Triton model repository", Path("model_repository"))
+    openvino_model: Path = flag("the base model, converted to int8 for OpenVINO", Path("build/openvino-gpt2-medium"))
+    concurrency: tuple[int, ...] = flag("numbers of replies to write at once", (1, 8, 32), low=1)
+    prompt_tokens: int = flag("tokens in", 32, low=3)
+    output_tokens: int = flag("tokens out", 24, low=1)
+    greedy: bool = flag("time greedy decoding instead of top-p 0.9", False)
+    rounds: int = flag("timed rounds, each with new prompts, after one to warm up", 5, low=1)
+    seed: int = flag("seed for the prompts", 0)
+    json: bool = flag("print JSON instead of a table", False)
+
+
+def bench(settings: BenchSettings) -> None:
+    peers = {
+        f"OpenVINO, {name}": OpenVino(settings.openvino_model, properties)
+        for name, properties in OPENVINO_SETTINGS.items()
+    }
+    limits = (
+        f"--max-prompt-tokens={max(settings.prompt_tokens, 256)}",
+        f"--max-output-tokens={max(settings.output_tokens, 64)}",
+    )
+    with local_service(settings.repository, *limits) as service:
+        encoder = Release.newest(Repository(settings.repository)).encoder
+        rows = asyncio.run(_measure(settings, service.address, encoder, peers))
+    if settings.json:
+        print(json.dumps({"start_s": service.start_s, "rows": rows}))
+        return
+    print(f"Ready in {service.start_s:.1f} s. Median ms until the last reply is done, over {settings.rounds} rounds:\n")
+    print("| Replies at once |", " | ".join([OURS, *peers]), "| Speed-up over the fastest |")
+    print("|---" * (len(peers) + 3) + "|")
+    for row in rows:
+        print(
+            f"| {row['concurrency']} |",
+            " | ".join(f"{ms:.0f}" for ms in row["ms"].values()),
+            f"| {row['speed_up']:.2f} |",
+        )
+
+
+async def _measure(
+    settings: BenchSettings, address: str, encoder: PromptEncoder, peers: dict[str, OpenVino]
+) -> list[dict[str, Any]]:
+    rng = random.Random(settings.seed)
+    temperature = 0.0 if settings.greedy else Sampling.temperature
+
+    async def ours(client: AsyncClient, texts: list[str]) -> list[int]:
+        options = Options(temperature=temperature, min_tokens=settings.output_tokens, max_tokens=settings.output_tokens)
+        calls = [Call([text], options | {"emotion": rng.choice(typing.get_args(Emotion))}) for text in texts]
+        outcomes = await drive(client, calls, len(calls))
+        for outcome in outcomes:
+            if outcome.status != grpc.StatusCode.OK or outcome.response.prompt_token_count != settings.prompt_tokens:
+                raise AffectError(
+                    f"a call did not read {settings.prompt_tokens} tokens: {outcome.status.name} {outcome.details}"
+                )
+        return [outcome.response.output_token_count for outcome in outcomes]
+
+    async def theirs(peer: OpenVino, texts: list[str]) -> list[int]:
+        prompts = [encoder.join([encoder.encode(text)]) for text in texts]
+        return peer.generate(prompts, settings.output_tokens, temperature, Sampling.top_p)
+
+    rows = []
+    async with AsyncClient(address, timeout_s=600) as client:
+        systems: dict[str, Callable[[list[str]], Awaitable[list[int]]]] = {OURS: functools.partial(ours, client)}
+        systems |= {name: functools.partial(theirs, peer) for name, peer in peers.items()}
+        for count in settings.concurrency:
+            times: dict[str, list[float]] = {name: [] for name in systems}
+            for _ in tqdm(range(1 + settings.rounds), desc=f"{count} at once", leave=False, disable=None):
+                # The opening token and the turn's end are two of the tokens in.
+                texts = [text_of_length(rng, encoder.tokenizer, settings.prompt_tokens - 2) for _ in range(count)]
+                for name, system in systems.items():
+                    await asyncio.sleep(SETTLE_S)
+                    started = time.perf_counter()
+                    lengths = await system(texts)
+                    times[name].append(1000 * (time.perf_counter() - started))
+                    if lengths != [settings.output_tokens] * count:
+                        raise AffectError(f"{name} wrote {lengths} tokens instead of {settings.output_tokens} each")
+            medians = {name: statistics.median(each[1:]) for name, each in times.items()}
+            rows.append(
+                {"concurrency": count, "ms": medians, "speed_up": min(medians[name] for name in peers) / medians[OURS]}
+            )
+    return rows

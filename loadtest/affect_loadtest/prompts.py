@@ -1,0 +1,36 @@
+"""Varied everyday prompts, put together from model-written parts so that they do not repeat."""
+
+import random
+
+from tokenizers import Tokenizer
+
+WHEN = ("Yesterday", "This morning", "Last week", "On Sunday", "A while ago", "Tonight", "After lunch", "In the spring")
+WHO = ("my sister", "our neighbour", "a friend from work", "my dad", "the new manager", "my roommate", "my son", "I")
+WHAT = (
+    "found an old guitar in the attic",
+    "missed the last train home",
+    "won a prize for a short story",
+    "adopted a very shy cat",
+    "burned the birthday cake",
+    "got a job in another city",
+    "lost a wallet at the market",
+    "finished a long bike race",
+    "planted roses along the fence",
+    "had to cancel the holiday",
+    "fixed the leaking roof",
+    "started taking piano lessons",
+)
+PHRASES = ("next weekend", "a good story", "some fresh air", "worth the effort", "a cup of tea", "my best friend")
+
+
+def sentence(rng: random.Random) -> str:
+    return f"{rng.choice(WHEN)} {rng.choice(WHO)} {rng.choice(WHAT)}."
+
+
+def text_of_length(rng: random.Random, tokenizer: Tokenizer, token_count: int) -> str:
+    """Text that is exactly `token_count` tokens when encoded with a leading space."""
+    tokens: list[int] = []
+    while len(tokens) < token_count:
+        tokens += tokenizer.encode(" " + sentence(rng)).ids
+    text: str = tokenizer.decode(tokens[:token_count])
+    return text.strip()

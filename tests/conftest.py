@@ -1,0 +1,64 @@
+import shutil
+
+import pytest
+
+import tiny
+from affect_loadtest.local import local_service
+from affect_server.client import Client
+from affect_server.prompt import PromptEncoder
+from affect_training.emotions import SENTENCES
+
+
+@pytest.fixture(scope="session")
+def encoder():
+    return PromptEncoder(tiny.make_tokenizer(), SENTENCES)
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    tiny.make_inputs(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def labeller(inputs):
+    tiny.train_classifier(inputs, inputs / "labeller")
+    return inputs / "labeller"
+
+
+@pytest.fixture(scope="session")
+def language_model(inputs):
+    tiny.train_language_model(inputs, inputs / "lm", "--lora-rank", 0, "--steps", 150, "--learning-rate", 3e-3)
+    return inputs / "lm"
+
+
+@pytest.fixture(scope="session")
+def checkpoint(inputs, language_model, labeller):
+    tiny.train_ecc_layer(inputs, language_model, labeller, inputs / "eccrg", "--steps", 150, "--learning-rate", 2e-3)
+    return inputs / "eccrg"
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported")
+    tiny.run("export", "--checkpoint", checkpoint, "--repository", folder)
+    return folder
+
+
+@pytest.fixture
+def repository(exported, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(exported, tmp_path / "repository")
+
+
+@pytest.fixture(scope="session")
+def service(exported):
+    with local_service(exported) as running:
+        yield running
+
+
+@pytest.fixture
+def client(service):
+    with Client(service.address) as connected:
+        yield connected

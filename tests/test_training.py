@@ -1,0 +1,107 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tiny
+from affect_server.cli import main
+from affect_training import checkpoint as checkpoints
+from affect_training import loop
+from affect_training.adversaries import Adversaries
+from affect_training.classifier import EmotionClassifier
+from affect_training.eccrg import Batch, Eccrg
+from affect_training.emotions import CLASSES
+from affect_training.evaluate import works_in
+
+CPU = torch.device("cpu")
+ADVERSARIAL = "--semantic-adversarial-weight", 1, "--emotion-adversarial-weight", 1
+
+
+def test_the_classifier_learns_its_labels(labeller):
+    texts = [f"{word} {word} {word} it is 9" for word in tiny.KEYWORDS.values()]
+    guesses = EmotionClassifier.load(labeller).probabilities(texts).argmax(1)
+    assert [CLASSES[guess] for guess in guesses] == list(tiny.KEYWORDS)
+
+
+def test_an_adapter_is_small_and_lowers_the_loss(inputs, encoder, tmp_path):
+    tiny.train_language_model(inputs, tmp_path, "--steps", 40, "--learning-rate", 1e-2)
+    assert all("lora" in name for name in load_file(tmp_path / checkpoints.LANGUAGE_MODEL))
+    tokens = torch.tensor([encoder.join(encoder.fit(tiny.TURNS[:8], 128))])
+    base, tuned = checkpoints.load_base(str(inputs / "gpt2"), None), checkpoints.load_language_model(tmp_path)
+    assert tuned(tokens, labels=tokens).loss < base(tokens, labels=tokens).loss - 0.05
+
+
+@pytest.mark.parametrize("split", [1, 2])
+def test_an_untrained_layer_without_content_leaves_gpt2_as_it_is(language_model, encoder, split):
+    gpt2 = checkpoints.load_language_model(language_model)
+    prompts = [
+        encoder.prompt(encoder.fit(tiny.TURNS[:count], 99), (), emotion) for count, emotion in [(1, "joy"), (3, None)]
+    ]
+    replies = [encoder.encode("That must feel great."), encoder.encode("Oh")]
+    expected = [
+        gpt2(torch.tensor([p.context + r])).logits[0, -len(r) - 1 :] for p, r in zip(prompts, replies, strict=True)
+    ]
+    actual = Eccrg(gpt2, split, 16, 7)(Batch.of(prompts, replies, CPU))
+    assert torch.allclose(actual, torch.cat(expected), atol=1e-4)
+
+
+def test_each_adversarial_loss_trains_only_its_own_side(checkpoint, encoder):
+    model, adversaries = checkpoints.load_eccrg(checkpoint), Adversaries(64, 7)
+    model.ecc.requires_grad_(True)
+    reply = encoder.encode("That must feel great.")
+    batch = Batch.of([encoder.prompt([encoder.encode("hi")], (), "joy")], [reply], CPU)
+    losses = adversaries(model, batch.reply, model(batch), torch.tensor([*reply, encoder.separator]))
+    weights = [model.ecc.ffn_out.weight, adversaries.semantic.out.weight, adversaries.emotional.out.weight]
+
+    def reaches(name):
+        gradients = torch.autograd.grad(losses[name], weights, retain_graph=True, allow_unused=True)
+        return [gradient is not None and bool(gradient.any()) for gradient in gradients]
+
+    assert reaches("semantic") == reaches("emotional") == [True, False, False]
+    assert reaches("discriminators") == [False, True, True]
+
+
+def test_an_interrupted_run_resumes_to_the_same_weights(inputs, language_model, labeller, tmp_path, monkeypatch):
+    def train(name):
+        tiny.train_ecc_layer(inputs, language_model, labeller, tmp_path / name, "--steps", 6, *ADVERSARIAL)
+        return (tmp_path / name / checkpoints.ECC_LAYER).read_bytes()
+
+    unbroken, save, saved_steps = train("unbroken"), torch.save, []
+
+    def save_or_interrupt(state, path):
+        saved_steps.append(state["step"])
+        if len(saved_steps) == 4:
+            raise RuntimeError("power cut")
+        save(state, path)
+
+    monkeypatch.setattr(loop, "SAVE_EVERY_S", 0)
+    monkeypatch.setattr(torch, "save", save_or_interrupt)
+    with pytest.raises(RuntimeError, match="power cut"):
+        train("broken")
+    assert train("broken") == unbroken
+    assert saved_steps == [1, 2, 3, 4, 4, 5, 6]
+
+
+def test_training_never_overwrites_another_run(inputs, language_model, capsys):
+    before = (language_model / checkpoints.LANGUAGE_MODEL).read_bytes()
+    flags = [f"--base-model={inputs / 'gpt2'}", f"--data={inputs / 'dialogues.jsonl'}", f"--out={language_model}"]
+    assert main(["train", "language-model", "--steps=1", *flags]) == 1
+    assert "choose another --out" in capsys.readouterr().err
+    assert (language_model / checkpoints.LANGUAGE_MODEL).read_bytes() == before
+
+
+def test_evaluate_sees_that_the_tiny_model_learnt_its_emotions(service, inputs, labeller, tmp_path, capsys):
+    data = "--data", inputs / "dialogues.jsonl", "--judge", labeller, "--server", service.address
+    tiny.run("evaluate", *data, "--count", 70, "--out", tmp_path / "replies.jsonl")
+    report = json.loads(capsys.readouterr().out)
+    rows = [json.loads(line) for line in (tmp_path / "replies.jsonl").read_text().splitlines()]
+    assert report["emotion"]["rate"] == round(sum(row["judged"] == row["emotion"] for row in rows[:70]) / 70, 3)
+    assert report["emotion"]["rate"] > 0.4  # chance is 1 in 7
+    assert [len(row["content"].split()) for row in rows[70:]] == [3] * 70
+
+
+def test_a_phrase_counts_only_as_whole_words_in_a_longer_reply():
+    assert works_in("a red car", "I saw A red car!")
+    assert not works_in("a red car", "A red car!")
+    assert not works_in("a red car", "I saw a red carpet")
