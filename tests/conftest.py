@@ -35,7 +35,8 @@ def language_model(inputs):
 
 @pytest.fixture(scope="session")
 def checkpoint(inputs, language_model, labeller):
-    tiny.train_ecc_layer(inputs, language_model, labeller, inputs / "eccrg", "--steps", 150, "--learning-rate", 2e-3)
+    tiny.train_ecc_layer(inputs, language_model, labeller, inputs / "ecc", "--steps", 150, "--learning-rate", 2e-3)
+    tiny.run("train", "drafter", "--ecc-layer", inputs / "ecc", "--steps", 200, "--out", inputs / "eccrg")
     return inputs / "eccrg"
 
 

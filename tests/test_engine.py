@@ -12,11 +12,11 @@ from affect_server.errors import BackendError, OverloadedError
 from affect_server.prompt import Prompt
 from affect_server.reply import Reply, Request, Sampling
 from affect_server.scheduler import Limits, Scheduler
-from affect_server.step import Field, Status
+from affect_server.step import Field, Result, Status
 
 
 class CountingDecoder:
-    """The next token is the last one plus 1."""
+    """The next token is the last one plus 1. Of its drafts, the first two are right."""
 
     def __init__(self, capacity=8):
         self.slots = SlotTable(capacity, idle_expiry_s=60)
@@ -28,23 +28,27 @@ class CountingDecoder:
         pass
 
     async def infer(self, step):
-        table, end = step.sequences.tolist(), 0
+        table, end, results = step.sequences.tolist(), 0, []
         self.steps.append([(fields[Field.POSITION], fields[Field.TOKEN_COUNT]) for fields in table])
         await asyncio.sleep(0)
         if self.fail():
             raise BackendError("down")
         for fields in table:
-            key, position, count = fields[:3]
-            end += count
+            key, position, count, draft_count = fields[:4]
+            tokens, end = step.tokens[end : end + count, 0].tolist(), end + count
             if not count:
                 self.slots.release(key)
             elif slot := self.slots.resume(key, position, 0) if position else self.slots.open(key, 0):
-                slot.length += count
-                fields[Field.NEXT_TOKEN] = step.tokens[end - 1, 0].item() + 1
+                slot.tokens += tokens
+                last, *drafts = tokens[-1 - draft_count :]
+                sampled = [last + 1]
+                sampled += [draft + 1 for at, draft in enumerate(drafts, 1) if draft == last + at]
+                proposed = [sampled[-1] + 1, sampled[-1] + 2, 0, 0][: fields[Field.DRAFTS_WANTED]]
+                results.append(Result(Status.OK, sampled, proposed))
             else:
-                fields[Field.STATUS] = Status.MISS if position else Status.FULL
+                results.append(Result(Status.MISS if position else Status.FULL, [], []))
         assert sorted(self.slots.free + [slot.index for slot in self.slots.held.values()]) == list(range(self.capacity))
-        return table
+        return results
 
 
 @pytest.fixture
@@ -60,7 +64,7 @@ async def start(encoder, monkeypatch):
             reply = Reply(Request(Prompt((1, 2, first)), Sampling(0, count)), encoder.tokenizer, ())
             pieces = engine.generate(reply)
             async for _ in pieces:
-                if len(reply.tokens) == hang_up_after:
+                if hang_up_after and len(reply.tokens) >= hang_up_after:
                     await pieces.aclose()
             return reply.tokens
 
@@ -75,7 +79,7 @@ async def start(encoder, monkeypatch):
 
 async def test_a_new_request_joins_at_the_next_step(start):
     decoder = CountingDecoder()
-    ask = start(decoder)
+    ask = start(decoder, draft_tokens=0)
     first = asyncio.create_task(ask(10, 8))
     while len(decoder.steps) < 2:
         await asyncio.sleep(0)
@@ -87,9 +91,15 @@ async def test_a_new_request_joins_at_the_next_step(start):
 
 async def test_prefill_is_spread_over_steps_but_one_prompt_always_starts(start):
     decoder = CountingDecoder()
-    ask = start(decoder, max_prefill_tokens=2)
+    ask = start(decoder, max_prefill_tokens=2, draft_tokens=0)
     await asyncio.gather(ask(10, 3), ask(20, 3))
     assert decoder.steps[:2] == [[(0, 3)], [(3, 1), (0, 3)]]
+
+
+async def test_right_drafts_save_steps_and_none_goes_past_max_tokens(start):
+    decoder = CountingDecoder()
+    assert await start(decoder)(40, 9) == list(range(41, 50))
+    assert decoder.steps[:4] == [[(0, 3)], [(3, 5)], [(6, 5)], [(9, 2)]]
 
 
 async def test_a_full_queue_refuses_at_once(start):
@@ -127,9 +137,10 @@ async def test_replies_survive_a_small_cache_evictions_failed_steps_and_cancels(
 
 def test_idle_slots_expire_and_positions_are_checked():
     slots = SlotTable(2, idle_expiry_s=10)
-    slots.open(1, now=0).length = slots.open(2, now=0).length = 5
+    slots.open(1, now=0)
+    slots.open(2, now=0).tokens = [7, 8, 9]
     assert slots.open(3, now=0) is None
     assert slots.resume(2, 4, now=8) is None
-    assert slots.resume(2, 5, now=8).index == 1
+    assert slots.resume(2, 2, now=8).tokens == [7, 8]
     slots.expire(now=11)
     assert (list(slots.held), slots.free) == ([2], [0])

@@ -4,8 +4,7 @@ import shutil
 import pytest
 
 import tiny
-from affect_export import graphs
-from affect_export.builder import Affine
+from affect_export.layers import Affine
 from affect_server.cli import main
 from affect_server.errors import AffectError
 from affect_server.repository import PARTS, Manifest, Repository
@@ -22,8 +21,8 @@ def test_both_precisions_pass_the_gate_and_record_it(checkpoint, repository):
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1.01), ("int8", 2.0)])
 def test_a_wrong_graph_fails_the_gate_and_leaves_nothing(checkpoint, tmp_path, monkeypatch, capsys, precision, error):
-    right = graphs._affine
-    monkeypatch.setattr(graphs, "_affine", lambda layer: Affine(right(layer).weight * error, right(layer).bias))
+    right = Affine.of
+    monkeypatch.setattr(Affine, "of", lambda layer: Affine(right(layer).weight * error, right(layer).bias))
     assert main(["export", f"--checkpoint={checkpoint}", f"--repository={tmp_path}", f"--precision={precision}"]) == 1
     assert "fails the parity gate" in capsys.readouterr().err
     assert not list(tmp_path.rglob("model.onnx*"))

@@ -8,7 +8,7 @@ def write(encoder, tokens, content="", **sampling):
     prompt = encoder.prompt([encoder.encode("hi")], encoder.encode(content))
     request = Request(prompt, Sampling(**{"seed": 0, "max_tokens": 64} | sampling), require_content=bool(content))
     reply = Reply(request, encoder.tokenizer, {encoder.separator})
-    return reply, [reply.advance(token) for token in (*tokens, encoder.separator) if not reply.finish]
+    return reply, [reply.advance([token], []) for token in (*tokens, encoder.separator) if not reply.finish]
 
 
 def test_a_character_of_several_tokens_arrives_whole(encoder):

@@ -9,7 +9,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from affect_server.backend.sampling import sample
+from affect_server.backend.sampling import draw, sample
 
 
 @pytest.mark.parametrize(
@@ -30,20 +30,39 @@ def test_draws_follow_the_distribution_that_transformers_computes(spread, temper
     warpers += [TopKLogitsWarper(top_k or 300), TopPLogitsWarper(top_p)]
     expected = LogitsProcessorList(warpers)(torch.tensor([said]), torch.tensor(logits[None])).softmax(1)[0].numpy()
 
-    draws = (np.arange(2000) + 0.5) / 2000
-    tokens = [sample(logits.copy(), (temperature, top_p, top_k, penalty, 1, draw), said, []) for draw in draws]
+    count = 3000
+    tokens = [sample(logits.copy(), (temperature, top_p, top_k, penalty), seed, said, []) for seed in range(count)]
     assert expected[tokens].min() > 0
-    assert np.bincount(tokens, minlength=300) / len(draws) == pytest.approx(expected, abs=1 / len(draws))
+    counts = np.bincount(tokens, minlength=300)
+    assert (np.abs(counts - count * expected) <= 4 * np.sqrt(count * expected * (1 - expected)) + 2).all()
+
+
+def test_the_nucleus_is_exactly_the_fewest_tokens_that_reach_top_p():
+    logits = np.log(np.array([0.05, 0.5, 0.15, 0.3], np.float32))
+    for top_p, nucleus in [(0.49, {1}), (0.51, {1, 3}), (0.79, {1, 3}), (0.81, {1, 2, 3}), (0.96, {0, 1, 2, 3})]:
+        assert {sample(logits.copy(), (1, top_p, 0, 1), seed, [], []) for seed in range(200)} == nucleus
+
+
+def test_successive_tokens_of_one_seed_are_independent():
+    tokens = [draw(np.zeros(2, np.float32), (1, 1, 0, 1), 7, index) for index in range(4000)]
+    assert np.bincount(2 * np.array(tokens[:-1]) + tokens[1:]) / 4000 == pytest.approx([0.25] * 4, abs=0.03)
+
+
+def test_a_shortlist_that_holds_the_winner_draws_the_winner():
+    logits, shortlist = np.random.default_rng(0).normal(size=50).astype(np.float32), np.arange(0, 50, 2)
+    winners = {seed: draw(logits.copy(), (1, 1, 0, 1), seed, 3) for seed in range(100)}
+    listed = {seed: winner for seed, winner in winners.items() if winner in shortlist}
+    assert len(listed) > 20
+    assert {seed: draw(logits[shortlist], (1, 1, 0, 1), seed, 3, shortlist) for seed in listed} == listed
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-30, 0.01, 2])
-@pytest.mark.parametrize("draw", [0, 1 - 2**-24])
 @pytest.mark.parametrize(("top_p", "top_k"), [(1, 0), (0.9, 0), (1, 3), (1, 99)])
-def test_a_reply_that_may_not_end_never_gets_an_end_token(temperature, draw, top_p, top_k):
+def test_a_banned_token_is_never_drawn(temperature, top_p, top_k):
     logits = np.array([50, 1, 2, 50], np.float32)
-    assert sample(logits, (temperature, top_p, top_k, 1, 0, draw), [], [0, 3]) in (1, 2)
+    assert {sample(logits.copy(), (temperature, top_p, top_k, 1), seed, [], [0, 3]) for seed in range(50)} <= {1, 2}
 
 
 def test_nan_logits_are_an_error():
     with pytest.raises(ValueError, match="not finite"):
-        sample(np.array([0, np.nan], np.float32), (1, 1, 0, 1, 1, 0.5), [], [])
+        sample(np.array([0, np.nan], np.float32), (1, 1, 0, 1), 0, [], [])

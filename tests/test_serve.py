@@ -111,14 +111,26 @@ async def test_replies_stay_on_their_versions_when_triton_loads_newer_ones(
 
 async def test_a_small_cache_only_delays_replies_and_a_full_queue_refuses(service, repository):
     config = repository / "lm_b" / "config.pbtxt"
-    slot_bytes = 320 * 2 * 2 * 64 * 4
-    config.write_text(config.read_text().replace(str(2304 * 2**20), str(3 * slot_bytes)))
+    slot_bytes = 325 * 2 * 2 * 64  # tokens, keys and values, blocks, size
+    assert str(768 * 2**20) in config.read_text()
+    config.write_text(config.read_text().replace(str(768 * 2**20), str(3 * slot_bytes)))
     calls = varied_calls(12)
     with local_service(repository, "--max-running=8", "--max-waiting=4") as small:
         assert await texts(small.address, calls, 12) == await texts(service.address, calls, 12)
         async with AsyncClient(small.address) as client:
             outcomes = await drive(client, varied_calls(60, min_tokens=64, max_tokens=64), 60)
     assert {outcome.status for outcome in outcomes} == {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
+
+
+async def test_drafts_save_steps_and_change_no_reply(service, repository):
+    def steps(running):
+        with tritonclient.grpc.InferenceServerClient(running.triton_address) as triton:
+            return triton.get_inference_statistics("lm_b").model_stats[0].execution_count
+
+    calls, before = varied_calls(30), steps(service)
+    with local_service(repository, "--draft-tokens=0") as plain:
+        assert await texts(service.address, calls, 1) == await texts(plain.address, calls, 1)
+        assert steps(service) - before < 0.9 * steps(plain)
 
 
 def test_a_start_that_cannot_work_says_why(service, repository):

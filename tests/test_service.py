@@ -118,10 +118,14 @@ def test_old_turns_drop_first_and_the_response_says_so(client):
     assert (short.text, short.dropped_turn_count) == (long.text, 0)
 
 
-def test_the_largest_request_fits(client, encoder):
+async def test_the_largest_requests_fit_also_when_short_ones_join_them(service, encoder):
     assert len(encoder.encode("a")) == 1
-    response = client.generate("a " * 254, content="a " * 64, emotion="admiration", min_tokens=64)
-    assert (response.prompt_token_count, response.output_token_count) == (256, 64)
+    largest = Call(["a " * 254], {"content": "a " * 64, "emotion": "admiration", "min_tokens": 64, "seed": 0})
+    calls = [largest, *varied_calls(30, min_tokens=3, max_tokens=3)]
+    async with AsyncClient(service.address) as client:
+        [alone], [joined, *_] = await drive(client, calls[:1], 1), await drive(client, calls, 2)
+    assert (alone.response.prompt_token_count, alone.response.output_token_count) == (256, 64)
+    assert joined.response == alone.response
 
 
 @pytest.mark.parametrize("content", ["naïve 猫 🙂", "<|endoftext|>", "zebra\ncrossing"])

@@ -6,7 +6,7 @@ import torch
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from affect_export.export import PROBES
+from affect_export.probes import PROBES
 from affect_server.cli import main
 from affect_training.emotions import GOEMOTIONS, GROUPS
 

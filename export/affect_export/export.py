@@ -17,21 +17,18 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from affect_export.builder import Precision
-from affect_export.graphs import measure_spreads, write_graph
-from affect_export.parity import check_parity, probe_examples
+from affect_export import graphs
+from affect_export.calibration import measure_spreads
+from affect_export.layers import LayerBuilder, Precision
+from affect_export.parity import check_parity
+from affect_export.probes import calibration_examples, gate_examples
 from affect_server.flags import flag
 from affect_server.prompt import PromptEncoder
 from affect_server.repository import PARTS, Manifest, Repository
 from affect_training import checkpoint
-from affect_training.corpora import read_dialogues
 from affect_training.eccrg import Eccrg
-from affect_training.examples import batch_of
 
 SHIPPED = Path(__file__).parent / "weights" / "eccrg"
-PROBES = Path(__file__).parent / "probes.jsonl"  # model-written dialogues
-CALIBRATION_COUNT = 24
-MAX_PARITY_COUNT = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +69,6 @@ def _stage(settings: ExportSettings, staging: Path) -> dict[str, float]:
     """Write all three parts, since the gate needs them all, and return its figures."""
     source = settings.checkpoint or SHIPPED
     config = checkpoint.CheckpointConfig.load(source)
-    probes = read_dialogues(PROBES)
-    held_out = (
-        read_dialogues(settings.parity_data)[:MAX_PARITY_COUNT] if settings.parity_data else probes[CALIBRATION_COUNT:]
-    )
     with tqdm(
         total=len(PARTS) + 3, desc=f"loading {config.base_model}", bar_format="export {n}/{total} [{elapsed}] {desc}"
     ) as progress:
@@ -85,20 +78,26 @@ def _stage(settings: ExportSettings, staging: Path) -> dict[str, float]:
             progress.set_description_str(stage)
 
         model = checkpoint.load_eccrg(source)
+        drafter = checkpoint.load_drafter(source, model.size)
         encoder = checkpoint.load_encoder(config)
+        examples = gate_examples(encoder, model.gpt2.wpe.num_embeddings, settings.parity_data)
         begin("calibrating")
-        spreads = measure_spreads(
-            model, batch_of(probe_examples(probes[:CALIBRATION_COUNT], encoder), torch.device("cpu"))
-        )
+        spreads = measure_spreads(model, calibration_examples(encoder, model.gpt2.wpe.num_embeddings))
         manifests = _manifests(model, config, encoder, checkpoint.backbone_fingerprint(source), settings.precision)
-        for part in PARTS:
+        for part, build in zip(PARTS, (graphs.lm_a, graphs.ecc_layer, graphs.lm_b), strict=True):
             begin(f"writing {part}")
             (staging / part).mkdir(parents=True)
-            write_graph(model, part, settings.precision, spreads, staging / part)
+            graph = LayerBuilder(staging / part / "model.onnx", settings.precision, spreads)
+            build(graph, model)
+            graph.save()
             manifests[part].save(staging / part)
+        if drafter:
+            graph = LayerBuilder(staging / "lm_b" / "drafter.onnx", settings.precision, {})
+            graphs.drafter(graph, model, drafter)
+            graph.save()
+            manifests["lm_b"] = dataclasses.replace(manifests["lm_b"], shortlist=drafter.shortlist.tolist())
         encoder.tokenizer.save(str(staging / "lm_a" / "tokenizer.json"))
         begin("checking parity")
-        examples = probe_examples(held_out, encoder)
         parity = check_parity(
             model, [staging / part for part in PARTS], settings.precision, examples, encoder.separator
         )

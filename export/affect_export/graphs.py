@@ -1,106 +1,85 @@
-"""ECCRG's three parts as ONNX graphs. They mirror `affect_training.eccrg`, and the parity gate holds them to it."""
+"""ECCRG's parts as ONNX graphs. They mirror `affect_training.eccrg`, and the parity gate holds them to it."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from onnx import TensorProto
-from torch import Tensor, nn
-from torch.nn import functional
 
-from affect_export.builder import WEIGHTS, Affine, GraphBuilder, Precision, Spread
+from affect_export.builder import MICROSOFT
+from affect_export.layers import Affine, LayerBuilder
 from affect_server.prompt import Column, Role
-from affect_training.eccrg import Batch, Eccrg
+from affect_training.drafter import Drafter
+from affect_training.eccrg import Eccrg
 
 
-def measure_spreads(model: Eccrg, batch: Batch) -> dict[nn.Module, Spread]:
-    seen: dict[nn.Module, list[Tensor]] = {module: [] for module in model.modules() if isinstance(module, nn.LayerNorm)}
-    hooks = [
-        norm.register_forward_pre_hook(
-            lambda norm, inputs: seen[norm].append(functional.layer_norm(inputs[0], [model.size]))
-        )
-        for norm in seen
-    ]
-    model(batch)
-    for hook in hooks:
-        hook.remove()
-    spreads = {}
-    for norm, parts in seen.items():
-        rows = torch.cat(parts)
-        spreads[norm] = Spread(rows.mean(0), 3 * rows.std(0))
-    return spreads
-
-
-def write_graph(model: Eccrg, part: str, precision: Precision, spreads: dict[nn.Module, Spread], folder: Path) -> None:
-    with (folder / WEIGHTS).open("wb") as weights:
-        graph = GraphBuilder(weights, precision, spreads, model.heads, model.size)
-        graph.save(*_PARTS[part](graph, model), folder)
-
-
-def _lm_a(graph: GraphBuilder, model: Eccrg) -> tuple[str, int]:
+def lm_a(graph: LayerBuilder, model: Eccrg) -> None:
     """Gives each token's state with its cue's embedding beside it, since only this part has the embeddings."""
-    table = graph.constant(model.gpt2.wte.weight.to(torch.float16 if graph.precision == "int8" else torch.float32))
-    token, cue = (
-        graph.node("Cast", graph.node("Gather", table, _column(graph, column)), to=TensorProto.FLOAT)
-        for column in (Column.TOKEN, Column.CUE)
-    )
+    token, cue = graph.lookup(model.gpt2.wte.weight, _column(graph, Column.TOKEN), _column(graph, Column.CUE))
     x = graph.node("Add", token, graph.node("Gather", model.gpt2.wpe.weight, _column(graph, Column.POSITION)))
-    x = _blocks(graph, x, model.lm_a)
+    x = _blocks(graph, x, model.lm_a, model.heads)
     cue = graph.node("LayerNormalization", graph.node("Sub", cue, model.mean_embedding), torch.ones(model.size))
-    return graph.node("Concat", x, cue, axis=1), 2 * model.size
+    graph.output("output", graph.node("Concat", x, cue, axis=1), "token_count", 2 * model.size)
 
 
-def _ecc_layer(graph: GraphBuilder, model: Eccrg) -> tuple[str, int]:
+def ecc_layer(graph: LayerBuilder, model: Eccrg) -> None:
     ecc, role = model.ecc, _column(graph, Column.ROLE)
     states = graph.input("states", "token_count", 2 * model.size, kind=TensorProto.FLOAT)
     state = graph.node("Split", states, also=("cue",), axis=1, num_outputs=2)
     standard = graph.node("Div", graph.node("Sub", state, ecc.mean), ecc.std)
-    change = graph.node("Mul", graph.node("Gather", ecc.cue_gain.weight, role), graph.product("cue", ecc.cue.weight.T))
+    change = graph.node("Mul", graph.node("Gather", ecc.cue_gain.weight, role), graph.linear("cue", Affine.of(ecc.cue)))
     change = graph.node("Add", change, graph.node("Gather", ecc.role.weight, role))
     change = graph.node("Add", change, graph.node("Gather", ecc.emotion.weight, _column(graph, Column.EMOTION)))
-    qkv = graph.linear(*graph.normalise(graph.node("Add", standard, change), ecc.attention_norm, _affine(ecc.qkv)))
-    change = graph.node("Add", change, graph.linear(graph.attention(qkv), _affine(ecc.attention_out)))
-    mixed = graph.node("Add", standard, change)
-    change = graph.node(
-        "Add", change, graph.feed_forward(mixed, ecc.ffn_norm, _affine(ecc.ffn_in), _affine(ecc.ffn_out))
-    )
+    x = graph.node("Add", standard, change)
+    change = graph.node("Add", change, graph.attention(x, ecc.attention_norm, ecc.qkv, ecc.attention_out, model.heads))
+    x = graph.node("Add", standard, change)
+    change = graph.node("Add", change, graph.feed_forward(x, ecc.ffn_norm, ecc.ffn_in, ecc.ffn_out))
     scales = torch.stack([ecc.std * (each >= Role.FREE) for each in Role])  # the context passes through unchanged
-    return graph.node("Add", state, graph.node("Mul", change, graph.node("Gather", scales, role))), model.size
+    changed = graph.node("Add", state, graph.node("Mul", change, graph.node("Gather", scales, role)))
+    graph.output("output", changed, "token_count", model.size)
 
 
-def _lm_b(graph: GraphBuilder, model: Eccrg) -> tuple[str, int]:
-    """Gives logits for the last token of each sequence."""
+def lm_b(graph: LayerBuilder, model: Eccrg) -> None:
+    """Gives logits for the rows in `last_index`, and their final states for the drafter."""
     x = graph.input("states", "token_count", model.size, kind=TensorProto.FLOAT)
-    x = _blocks(graph, x, model.lm_b, keep=graph.input("last_index", "output_count"))
+    x = _blocks(graph, x, model.lm_b, model.heads, keep=graph.input("last_index", "output_count"))
     # Centring leaves the softmax as it is. Without it, int8 spends its levels on an offset that all tokens share.
-    head = (model.gpt2.wte.weight - model.mean_embedding).T
-    return graph.linear(*graph.normalise(x, model.gpt2.ln_f, Affine(head, torch.zeros(head.shape[1])))), head.shape[1]
+    head, norm = (model.gpt2.wte.weight - model.mean_embedding).T, model.gpt2.ln_f
+    logits = graph.normed_linear(x, norm, Affine(head, torch.zeros(head.shape[1])), by_row=True)
+    graph.output("output", logits, "output_count", head.shape[1])
+    final = graph.node("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
+    graph.output("final_states", final, "output_count", model.size)
 
 
-def _blocks(graph: GraphBuilder, x: str, blocks: Sequence[Any], keep: str | None = None) -> str:
+def drafter(graph: LayerBuilder, model: Eccrg, network: Drafter) -> None:
+    """From a final state and the token that followed it, the next final state and its logits over the shortlist."""
+    state = graph.input("states", "count", model.size, kind=TensorProto.FLOAT)
+    embeddings = model.gpt2.wte.weight - model.mean_embedding
+    [token] = graph.lookup(network.embed(embeddings), graph.input("tokens", "count"))
+    standard = graph.node("Div", graph.node("Sub", state, network.mean), network.std)
+    x = graph.node("Add", graph.linear(standard, Affine.of(network.state_in)), token)
+    for block in network.blocks:
+        norm, widen, _, narrow = block.children()
+        normal = graph.node("LayerNormalization", x, norm.weight, norm.bias)
+        inner = graph.node("FastGelu", graph.linear(normal, Affine.of(widen)), domain=MICROSOFT)
+        x = graph.node("Add", x, graph.linear(inner, Affine.of(narrow), after_gelu=True))
+    out = Affine.of(network.state_out)
+    out = Affine(out.weight * network.std, out.bias * network.std + network.mean)
+    head = embeddings[network.shortlist].T
+    graph.output("next_states", graph.linear(x, out), "count", model.size)
+    graph.output("logits", graph.linear(x, Affine(out.weight @ head, out.bias @ head)), "count", head.shape[1])
+
+
+def _blocks(graph: LayerBuilder, x: str, blocks: Sequence[Any], head_count: int, keep: str | None = None) -> str:
     """GPT-2 blocks. Once the last has cached its keys and values, only the rows in `keep` go on."""
     for block in blocks:
-        mixed = graph.attention(graph.linear(*graph.normalise(x, block.ln_1, _affine(block.attn.c_attn))))
-        if keep and block is blocks[-1]:
-            x, mixed = graph.node("Gather", x, keep), graph.node("Gather", mixed, keep)
-        x = graph.node("Add", x, graph.linear(mixed, _affine(block.attn.c_proj)))
-        x = graph.node("Add", x, graph.feed_forward(x, block.ln_2, _affine(block.mlp.c_fc), _affine(block.mlp.c_proj)))
+        kept = keep if block is blocks[-1] else None
+        mixed = graph.attention(x, block.ln_1, block.attn.c_attn, block.attn.c_proj, head_count, kept)
+        x = graph.node("Add", graph.node("Gather", x, kept) if kept else x, mixed)
+        x = graph.node("Add", x, graph.feed_forward(x, block.ln_2, block.mlp.c_fc, block.mlp.c_proj))
     return x
 
 
-def _column(graph: GraphBuilder, column: Column) -> str:
+def _column(graph: LayerBuilder, column: Column) -> str:
     return graph.node("Gather", graph.input("tokens", "token_count", len(Column)), np.int64(column), axis=1)
-
-
-def _affine(layer: Any) -> Affine:
-    """GPT-2's Conv1D stores [inputs, outputs]; Linear stores the transpose."""
-    return Affine(layer.weight.T if isinstance(layer, nn.Linear) else layer.weight, layer.bias)
-
-
-_PARTS: dict[str, Callable[[GraphBuilder, Eccrg], tuple[str, int]]] = {
-    "lm_a": _lm_a,
-    "ecc_layer": _ecc_layer,
-    "lm_b": _lm_b,
-}

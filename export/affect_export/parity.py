@@ -1,6 +1,5 @@
 """The parity gate: the exported parts, run step by step through the serving code, against one PyTorch pass."""
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,39 +7,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from affect_export.builder import Precision
+from affect_export.layers import Precision
 from affect_server.backend.part import Part, PartSettings
 from affect_server.errors import AffectError
-from affect_server.prompt import PromptEncoder
 from affect_server.step import Field
-from affect_training.corpora import Dialogue
 from affect_training.eccrg import Eccrg
-from affect_training.examples import MAX_REPLY_TOKENS, Example, batch_of
+from affect_training.examples import Example, batch_of
 
 LIMITS = {"fp32": {"max_log_probability_error": 1e-3}, "int8": {"kl": 0.02, "perplexity_change": 0.03}}
-MAX_CONTEXT_TOKENS = 96
 BATCH_SIZE = 16
-
-
-def probe_examples(dialogues: Sequence[Dialogue], encoder: PromptEncoder) -> list[Example]:
-    """Each dialogue's last turn as the reply, under every kind of condition in turn."""
-    emotions = itertools.cycle([None, *encoder.emotions, None])
-    examples = []
-    for at, (*context, text) in enumerate(dialogues):
-        reply = encoder.encode(text)[:MAX_REPLY_TOKENS]
-        turns = encoder.fit(context, MAX_CONTEXT_TOKENS) or [encoder.encode(context[-1])[-MAX_CONTEXT_TOKENS:]]
-        examples.append(Example(encoder.prompt(turns, reply[3:6] if at % 2 else (), next(emotions)), reply))
-    return examples
 
 
 def check_parity(
     model: Eccrg, folders: Sequence[Path], precision: Precision, examples: Sequence[Example], separator: int
 ) -> dict[str, float]:
     """The figures over the replies' tokens. Raises `AffectError` if one is past its limit."""
-    parts = [Part(folder, PartSettings(cache_bytes=2**33)) for folder in folders]
     errors, divergences, changes = [], [], []
-    for start in range(0, len(examples), BATCH_SIZE):
-        batch = examples[start : start + BATCH_SIZE]
+    parts = [Part(folder, PartSettings(cache_bytes=2**33)) for folder in folders]
+    ordered = sorted(examples, key=lambda example: len(example.prompt.context))
+    for start in range(0, len(ordered), BATCH_SIZE):
+        batch = ordered[start : start + BATCH_SIZE]
         expected = model(batch_of(batch, torch.device("cpu"))).log_softmax(-1)
         actual = _cached_logits(parts, batch).log_softmax(-1)
         targets = torch.tensor([token for example in batch for token in (*example.reply, separator)])
@@ -52,19 +38,19 @@ def check_parity(
         "max_log_probability_error": torch.cat(errors).max().item(),
         "kl": torch.cat(divergences).mean().item(),
         "perplexity_change": torch.cat(changes).mean().expm1().item(),
-        "token_count": len(torch.cat(errors)),
     }
     for name, limit in LIMITS[precision].items():
         if not abs(figures[name]) <= limit:
             raise AffectError(
                 f"the {precision} export fails the parity gate: {name} is {figures[name]:.4g}; the limit is {limit}"
             )
-    return figures
+    return {name: figures[name] for name in LIMITS[precision]} | {"token_count": len(torch.cat(errors))}
 
 
 def _cached_logits(parts: Sequence[Part], examples: Sequence[Example]) -> Tensor:
     """Prefill, then feed the true replies a token a step. Rows are in the order of a full pass."""
     logits: list[list[Tensor]] = [[] for _ in examples]
+    longest = max(len(example.prompt.context) + len(example.reply) for example in examples)
     for fed in range(max(len(example.reply) for example in examples) + 1):
         live = [at for at, example in enumerate(examples) if fed <= len(example.reply)]
         sequences, rows = np.zeros((len(live), len(Field)), np.int64), []
@@ -72,17 +58,12 @@ def _cached_logits(parts: Sequence[Part], examples: Sequence[Example]) -> Tensor
             prompt = examples[at].prompt
             position = len(prompt.context) + fed - 1 if fed else 0
             condition, dialogue = prompt.condition_rows(), prompt.dialogue_rows(examples[at].reply[:fed], position)
-            fields[[Field.ID, Field.POSITION, Field.TOKEN_COUNT, Field.CONDITION_COUNT]] = (
-                at,
-                position,
-                len(dialogue),
-                len(condition),
-            )
-            fields[[Field.MAX_DIALOGUE, Field.MAX_CONDITION]] = MAX_CONTEXT_TOKENS + 2 + MAX_REPLY_TOKENS, 64
+            fields[: Field.REPLY_START] = at, position, len(dialogue), 0, len(condition)
+            fields[[Field.MAX_DIALOGUE, Field.MAX_CONDITION]] = max(longest, len(condition)), len(condition)
             rows += dialogue if fed else condition + dialogue
-        output = None
-        for part in parts:
-            output = part.forward(sequences, np.array(rows, np.int32), output)
-        for at, row in zip(live, torch.from_numpy(output), strict=True):
-            logits[at].append(row)
-    return torch.stack([row for rows in logits for row in rows])
+        tokens, states = np.array(rows, np.int32), None
+        for part in parts[:-1]:
+            states = part.forward(sequences, tokens, states)
+        for row, outputs in parts[-1].predict(sequences, tokens, states).items():
+            logits[live[row]].append(torch.from_numpy(outputs["output"]))
+    return torch.cat([row for rows in logits for row in rows])

@@ -40,6 +40,13 @@ COMMANDS: Commands = {
         "ecc-layer": Command(
             "stage 2: train the ECC-layer", "affect_training.ecc_layer", "EccLayerSettings", "train_ecc_layer", "train"
         ),
+        "drafter": Command(
+            "stage 3: train the drafter that speeds up serving",
+            "affect_training.drafting",
+            "DrafterSettings",
+            "train_drafter",
+            "train",
+        ),
     },
     "evaluate": Command(
         "score a running service's replies", "affect_training.evaluate", "EvaluateSettings", "evaluate", "train"

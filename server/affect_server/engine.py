@@ -2,7 +2,8 @@
 
 1. The service validates a request and calls `Engine.generate`, which queues a `Reply` with the scheduler.
 2. `Engine.run` asks the scheduler for a batch. A new reply joins the running ones with its prefill.
-3. One call to the pinned ensemble gives each of them a token. New text goes to the reply's own queue, so a slow
+3. One call to the pinned ensemble gives each of them a token, or several where drafts prove right.
+   New text goes to the reply's own queue, so a slow
    reader delays nobody.
 4. When the reply ends or its caller goes, the scheduler drops it and the next step frees its cache. A step in flight
    is never cancelled, because it could stop between two parts.
@@ -18,7 +19,7 @@ from typing import Protocol
 from affect_server.errors import BackendError
 from affect_server.reply import Reply
 from affect_server.scheduler import FULL_RETRY_S, Batch, Scheduler
-from affect_server.step import Step
+from affect_server.step import Result, Step
 
 RETRY_DELAYS_S = (0.0, 0.5, 2.0)
 logger = logging.getLogger(__name__)
@@ -28,8 +29,8 @@ class Decoder(Protocol):
     async def load(self) -> None:
         """Make the models ready, whether or not they already are."""
 
-    async def infer(self, step: Step) -> list[list[int]]:
-        """The step's sequences, with their statuses and next tokens."""
+    async def infer(self, step: Step) -> list[Result]:
+        """A result for each of the step's sequences."""
 
 
 class Engine:
@@ -69,11 +70,11 @@ class Engine:
                     await asyncio.wait_for(self._work.wait(), FULL_RETRY_S if self._scheduler.waiting else None)
                 continue
             try:
-                answer = await self._decoder.infer(batch.step)
+                results = await self._decoder.infer(batch.step)
             except BackendError as error:
                 await self._recover(batch, error)
                 continue
-            for reply, text in self._scheduler.record(batch, answer, time.monotonic()):
+            for reply, text in self._scheduler.record(batch, results, time.monotonic()):
                 self._listeners[reply].put_nowait((text, reply.finish is not None))
 
     def close(self) -> None:

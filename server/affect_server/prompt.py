@@ -14,6 +14,8 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
+from affect_server.errors import AffectError
+
 Row = tuple[int, int, int, int, int]
 MAX_CHARACTERS_PER_TOKEN = 32  # text beyond this many times a limit counts as too long without being tokenised
 
@@ -94,7 +96,10 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self.emotions = list(emotions)
         self._sentences = [self.encode(sentence) for sentence in emotions.values()]
-        self.opening: int = tokenizer.token_to_id("<|endoftext|>")
+        opening = tokenizer.token_to_id("<|endoftext|>")
+        if opening is None:
+            raise AffectError("the tokenizer has no <|endoftext|>; it must be a byte-level BPE like GPT-2's")
+        self.opening = opening
         self.separator: int = tokenizer.encode("\n", add_special_tokens=False).ids[0]
 
     def encode(self, text: str) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """One reply in the making. Its tokens are the truth; the KV cache in Triton can always be rebuilt from them."""
 
 import enum
-import hashlib
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -48,32 +47,30 @@ class Reply:
         self.tokens: list[int] = []
         self.cached = 0  # dialogue tokens that Triton holds; set it to 0 to rebuild the cache
         self.finish: Finish | None = None
+        self._proposed: list[int] = []
         self._end_tokens = end_tokens
         self._text = TextStream(tokenizer, request.sampling.stop)
 
-    def next_rows(self) -> list[Row]:
-        """The dialogue rows for the next step.
+    def next_rows(self, max_drafts: int) -> tuple[list[Row], int]:
+        """The dialogue rows for the next step, and how many of them are drafts."""
+        # While content is owed, each token changes what the next may be, so they are taken one at a time.
+        room = 0 if self._owed() else self.request.sampling.max_tokens - len(self.tokens) - 1
+        drafts = self._proposed[: min(max_drafts, room)]
+        return self.request.prompt.dialogue_rows(self.tokens + drafts, self.cached), len(drafts)
 
-        A rebuild repeats the first run's steps, a token at a time. One long prefill would round differently, and the
-        rest of the reply could change.
-        """
-        fed = self.cached + 1 - len(self.request.prompt.context) if self.cached else 0
-        return self.request.prompt.dialogue_rows(self.tokens[:fed], self.cached)
+    def min_tokens(self) -> int:
+        """The length below which the next step must not end the reply."""
+        return self.request.sampling.max_tokens if self._owed() else self.request.sampling.min_tokens
 
-    def knobs(self) -> tuple[float, ...]:
-        """The step's `Knob`s. The draw depends on the seed and the token's index alone."""
-        sampling = self.request.sampling
-        digest = hashlib.blake2b(f"{sampling.seed}/{len(self.tokens)}".encode(), digest_size=3).digest()
-        draw = int.from_bytes(digest) / 2**24  # 24 bits, which fp32 carries exactly
-        return sampling.temperature, sampling.top_p, sampling.top_k, sampling.repetition_penalty, self._may_end(), draw
+    def advance(self, sampled: list[int], proposed: list[int]) -> str:
+        """Take a step's tokens, as far as the reply's end, and return any new text."""
+        text = "".join(self._take(token) for token in sampled if not self.finish)
+        self.cached = len(self.request.prompt.context) + len(self.tokens) - 1
+        self._proposed = proposed
+        return text
 
-    def advance(self, token: int) -> str:
-        """Take the token that the step sampled, and return any new text."""
-        context, sampling = self.request.prompt.context, self.request.sampling
-        self.cached = self.cached + 1 if self.cached else len(context)
-        if self.cached < len(context) + len(self.tokens):
-            return ""  # still rebuilding: this token is already known
-        owed = self._owed()
+    def _take(self, token: int) -> str:
+        sampling, owed = self.request.sampling, self._owed()
         if owed and sampling.max_tokens - len(self.tokens) <= len(self.request.prompt.content):
             token = owed[0]
         if token in self._end_tokens:
@@ -92,6 +89,3 @@ class Reply:
         """The required content that the reply has yet to say."""
         prompt = self.request.prompt
         return prompt.content[prompt.progress(self.tokens)[-1] :] if self.request.require_content else ()
-
-    def _may_end(self) -> bool:
-        return len(self.tokens) >= self.request.sampling.min_tokens and not self._owed()

@@ -32,6 +32,7 @@ class Manifest:
     # What the part does with the condition's tokens: runs them apart from the dialogue, before it, or not at all.
     condition: Literal["apart", "prefix", "none"]
     end_tokens: list[int] = dataclasses.field(default_factory=list)  # of a part that samples
+    shortlist: list[int] = dataclasses.field(default_factory=list)  # the tokens its drafter can guess, if it has one
     emotions: dict[str, str] = dataclasses.field(default_factory=dict)
     parity: dict[str, float] = dataclasses.field(default_factory=dict)
     format_version: int = FORMAT_VERSION

@@ -7,9 +7,9 @@ import numpy as np
 
 from affect_server.errors import OverloadedError
 from affect_server.flags import flag
-from affect_server.prompt import Column
+from affect_server.prompt import Column, Row
 from affect_server.reply import Reply
-from affect_server.step import Field, Knob, Status, Step
+from affect_server.step import MAX_DRAFTS, Field, Knob, Result, Status, Step
 
 FULL_RETRY_S = 0.05
 
@@ -22,6 +22,9 @@ class Limits:
     max_waiting: int = flag("most replies queued beyond those; more are refused", 256, low=0)
     max_prefill_tokens: int = flag(
         "prompt tokens that start in one step, which bounds the pause in running streams", 1024, low=1
+    )
+    draft_tokens: int = flag(
+        "guessed tokens that a step checks, shared among its replies; 0 turns drafts off", 8, low=0
     )
 
 
@@ -65,34 +68,21 @@ class Scheduler:
         if not self.running and not self._to_release:
             return None
 
-        sequences, tokens = [], []
-        for reply in self.running:
-            rows = reply.next_rows()
-            sequences.append((reply.id, reply.cached, len(rows), len(reply.condition), *self._sizes, Status.OK, 0))
-            tokens += rows if reply.cached else reply.condition + rows
-        sequences += [(sequence_id, 0, 0, 0, *self._sizes, Status.OK, 0) for sequence_id in self._to_release]
-        knobs = [reply.knobs() for reply in self.running] + [(0.0,) * len(Knob)] * len(self._to_release)
-        self._to_release = []
-        step = Step(
-            np.array(sequences, np.int64),
-            np.array(tokens, np.int32).reshape(-1, len(Column)),
-            np.array(knobs, np.float32),
-        )
-        return Batch(list(self.running), step)
+        return Batch(list(self.running), self._step())
 
-    def record(self, batch: Batch, answer: list[list[int]], now: float) -> list[tuple[Reply, str]]:
-        """Apply a step's answer. Returns the replies that have new text or have finished, each with that text."""
+    def record(self, batch: Batch, results: list[Result], now: float) -> list[tuple[Reply, str]]:
+        """Apply a step's results. Returns the replies that have new text or have finished, each with that text."""
         news, refused = [], []
-        for reply, fields in zip(batch.replies, answer, strict=False):
+        for reply, result in zip(batch.replies, results, strict=False):
             if reply not in self.running:
                 continue
-            if fields[Field.STATUS] == Status.MISS:
+            if result.status == Status.MISS:
                 reply.cached = 0
-            elif fields[Field.STATUS] == Status.FULL:
+            elif result.status == Status.FULL:
                 self.remove(reply)  # an earlier part may have given it a slot
                 refused.append(reply)
                 self._admit_after = now + FULL_RETRY_S
-            elif (text := reply.advance(fields[Field.NEXT_TOKEN])) or reply.finish:
+            elif (text := reply.advance(result.sampled, result.proposed)) or reply.finish:
                 news.append((reply, text))
                 if reply.finish:
                     self.remove(reply)
@@ -103,3 +93,28 @@ class Scheduler:
         """After a failed step, when the parts' caches may disagree: its replies prefill again."""
         for reply in batch.replies:
             reply.cached = 0
+        if batch.replies:  # releases alone are not retried; if Triton is up, their slots expire
+            self._to_release += batch.step.sequences[len(batch.replies) :, Field.ID].tolist()
+
+    def _step(self) -> Step:
+        sequences = np.zeros((len(self.running) + len(self._to_release), len(Field)), np.int64)
+        knobs = np.zeros((len(sequences), len(Knob)))
+        tokens: list[Row] = []
+        max_drafts = min(self._limits.draft_tokens // max(len(self.running), 1), MAX_DRAFTS)
+        for at, reply in enumerate(self.running):
+            (rows, draft_count), sampling = reply.next_rows(max_drafts), reply.request.sampling
+            place = (
+                reply.id,
+                reply.cached,
+                len(rows),
+                draft_count,
+                len(reply.condition),
+                len(reply.request.prompt.context),
+            )
+            sequences[at, : Field.MAX_DIALOGUE] = *place, reply.min_tokens(), sampling.seed, max_drafts
+            knobs[at] = sampling.temperature, sampling.top_p, sampling.top_k, sampling.repetition_penalty
+            tokens += rows if reply.cached else reply.condition + rows
+        sequences[len(self.running) :, Field.ID] = self._to_release
+        sequences[:, Field.MAX_DIALOGUE : Field.STATUS] = self._sizes
+        self._to_release = []
+        return Step(sequences, np.array(tokens, np.int32).reshape(-1, len(Column)), knobs)

@@ -2,28 +2,40 @@
 
     sequences   int64 [sequences, `Field`]     one row for each reply in the step
     tokens      int32 [tokens, `Column`]       their token rows, packed in the same order
-    sampling    fp32  [sequences, `Knob`]
+    sampling    fp64  [sequences, `Knob`]
 
-A sequence at position 0 brings its condition and its whole context (prefill). Later it brings one token (decode). With
-no tokens, it is released. The answer is `sequences` again, with `STATUS` and `NEXT_TOKEN` filled in.
+A sequence at position 0 brings its condition and all its tokens (prefill). Later it brings its newest token and any
+drafts, which are guesses at the tokens after it (decode). With no tokens, it is released.
+
+The answer is `next_sequences`, the same rows with their results filled in, and `next_tokens`. A row of that holds the
+sampled tokens, one more than the drafts that proved right, and then the drafts proposed for the next step.
 """
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+MAX_DRAFTS = 4
 
 
 class Field(enum.IntEnum):
     ID = 0
     POSITION = 1  # in the dialogue, of the first token brought
-    TOKEN_COUNT = 2  # dialogue tokens brought
-    CONDITION_COUNT = 3  # the same at every step, though the rows come only at position 0
-    MAX_DIALOGUE = 4  # the sender's limits, which size the cache's slots
-    MAX_CONDITION = 5
-    STATUS = 6
-    NEXT_TOKEN = 7
+    TOKEN_COUNT = 2  # dialogue tokens brought, drafts included
+    DRAFT_COUNT = 3
+    CONDITION_COUNT = 4  # the same at every step, though the rows come only at position 0
+    REPLY_START = 5  # the position of the reply's first token
+    MIN_TOKENS = 6  # a reply shorter than this cannot end
+    SEED = 7
+    DRAFTS_WANTED = 8
+    MAX_DIALOGUE = 9  # the sender's limits, which size the cache's slots
+    MAX_CONDITION = 10
+    STATUS = 11  # this and the rest are results
+    SAMPLED_COUNT = 12
+    PROPOSED_COUNT = 13
 
 
 class Knob(enum.IntEnum):
@@ -31,8 +43,6 @@ class Knob(enum.IntEnum):
     TOP_P = 1
     TOP_K = 2
     REPETITION_PENALTY = 3
-    MAY_END = 4  # 0 rules out the tokens that end a reply
-    DRAW = 5  # uniform in [0, 1); the only randomness
 
 
 class Status(enum.IntEnum):
@@ -47,4 +57,17 @@ class Status(enum.IntEnum):
 class Step:
     sequences: NDArray[np.int64]
     tokens: NDArray[np.int32]
-    sampling: NDArray[np.float32]
+    sampling: NDArray[np.float64]
+
+
+class Result(NamedTuple):
+    status: int
+    sampled: list[int]
+    proposed: list[int]
+
+
+def read_results(sequences: NDArray[np.int64], tokens: NDArray[np.int32]) -> list[Result]:
+    return [
+        Result(status, row[:sampled], row[sampled : sampled + proposed])
+        for (status, sampled, proposed), row in zip(sequences[:, Field.STATUS :].tolist(), tokens.tolist(), strict=True)
+    ]

@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from affect_server.errors import BackendError
 from affect_server.repository import ENSEMBLE
-from affect_server.step import Step
+from affect_server.step import Result, Step, read_results
 
 ADMIN_KEY = "admin-key"
 LOAD_TIMEOUT_S = 300
@@ -72,12 +72,11 @@ class PinnedEnsemble:
             self.name, 1, json_format.MessageToJson(config, preserving_proto_field_name=True)
         )
 
-    async def infer(self, step: Step) -> list[list[int]]:
+    async def infer(self, step: Step) -> list[Result]:
         inputs = [
             InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
             for name, array in vars(step).items()
         ]
         with self._triton.translating("run a step"):
             result = await self._triton.client.infer(self.name, inputs, client_timeout=STEP_TIMEOUT_S)
-        answer: list[list[int]] = result.as_numpy("next_sequences").tolist()
-        return answer
+        return read_results(result.as_numpy("next_sequences"), result.as_numpy("next_tokens"))

@@ -55,7 +55,7 @@ def _tokens(field: str, text: str, encoder: PromptEncoder, limit: int) -> tuple[
     return tokens
 
 
-def _emotion(value: int, encoder: PromptEncoder) -> str | None:
+def _emotion(value: pb.Emotion.ValueType, encoder: PromptEncoder) -> str | None:
     if value == pb.EMOTION_UNSPECIFIED:
         return None
     name = pb.Emotion.Name(value).removeprefix("EMOTION_").lower() if value in pb.Emotion.values() else str(value)
@@ -66,12 +66,10 @@ def _emotion(value: int, encoder: PromptEncoder) -> str | None:
 
 def _sampling(message: pb.Sampling, limits: Limits) -> Sampling:
     given = {field.name: value for field, value in message.ListFields()}
-    # 53 bits, so that the seed survives JSON in any language.
-    sampling = Sampling(
-        **{"seed": secrets.randbits(53), "max_tokens": limits.max_output_tokens}
-        | given
-        | {"stop": tuple(message.stop[: MAX_STOP_COUNT + 1])}
-    )
+    given["stop"] = tuple(message.stop[:MAX_STOP_COUNT])
+    given.setdefault("seed", secrets.randbits(53))  # few enough bits to survive JSON in any language
+    given.setdefault("max_tokens", limits.max_output_tokens)
+    sampling = Sampling(**given)
     ranges = {
         "temperature": (0, 2),
         "top_k": (0, 2**31 - 1),

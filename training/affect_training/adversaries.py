@@ -22,8 +22,7 @@ class TextCnn(nn.Module):
     def forward(self, states: Tensor, segment: Segment) -> Tensor:
         padded = segment.pad(self.narrow(states)).transpose(1, 2)  # [batch, channels, longest]
         pooled = [(conv(padded).relu() * segment.mask[:, None]).amax(-1) for conv in self.convolutions]
-        logits: Tensor = self.out(torch.cat(pooled, -1)).float()
-        return logits
+        return self.out(torch.cat(pooled, -1)).float()
 
 
 class Adversaries(nn.Module):
@@ -50,8 +49,7 @@ class Adversaries(nn.Module):
 
         def frozen(network: nn.Module) -> Tensor:
             weights = {name: value.detach() for name, value in network.named_parameters()}
-            scores: Tensor = torch.func.functional_call(network, weights, (fake, reply))
-            return scores
+            return torch.func.functional_call(network, weights, (fake, reply))
 
         return {
             "semantic": functional.softplus(-frozen(self.semantic)).mean(),

@@ -3,11 +3,13 @@
 config.json                  `CheckpointConfig`; written last, so a folder that has it is whole
 language_model.safetensors   stage 1: LoRA matrices in fp16, or every weight after full tuning
 ecc_layer.safetensors        stage 2: matrices in int8 with a scale for each row, the rest in fp32
+drafter.safetensors          stage 3, optional: stored in the same way
 """
 
 import dataclasses
 import hashlib
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,16 +19,18 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file, save_model
 from tokenizers import Tokenizer
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, GPT2LMHeadModel
 
 from affect_server.errors import AffectError
 from affect_server.prompt import PromptEncoder
-from affect_training.eccrg import EccLayer, Eccrg
+from affect_training.drafter import Drafter
+from affect_training.eccrg import Eccrg
 
 FORMAT_VERSION = 1
 LANGUAGE_MODEL = "language_model.safetensors"
 ECC_LAYER = "ecc_layer.safetensors"
+DRAFTER = "drafter.safetensors"
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class CheckpointConfig:
     lora_rank: int  # 0 after full tuning
     split: int = 0  # blocks in LM_A; 0 until stage 2 has run
     ecc_inner_size: int = 0
+    shortlist_size: int = 0  # the drafter's; 0 until stage 3 has run
     emotions: dict[str, str] = dataclasses.field(default_factory=dict)
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # each stage's settings, for the record
     format_version: int = FORMAT_VERSION
@@ -73,7 +78,7 @@ def load_base(name: str, revision: str | None) -> GPT2LMHeadModel:
             {"activation_function": "gelu_pytorch_tanh", "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
         )
         return GPT2LMHeadModel.from_pretrained(
-            name, revision=revision, config=config, dtype=torch.float32, attn_implementation="eager"
+            name, revision=revision or "main", config=config, dtype=torch.float32, attn_implementation="eager"
         )
     except (OSError, ValueError) as error:
         raise AffectError(f"cannot load the base model {name}: {error}") from error
@@ -117,31 +122,38 @@ def load_language_model(folder: Path) -> GPT2LMHeadModel:
     return model.requires_grad_(False).eval()
 
 
-def save_ecc_layer(layer: EccLayer, folder: Path) -> None:
-    weights = {}
-    for name, value in layer.state_dict().items():
-        if isinstance(layer.get_submodule(name.rpartition(".")[0]), torch.nn.Linear) and value.dim() == 2:
+def copy_weights(source: Path, target: Path, *names: str) -> None:
+    for name in names:
+        shutil.copyfile(source / name, target / name)
+
+
+def save_module(module: nn.Module, path: Path) -> None:
+    weights: dict[str, Tensor] = {}
+    for name, value in module.state_dict().items():
+        if isinstance(module.get_submodule(name.rpartition(".")[0]), nn.Linear) and value.dim() == 2:
             scale = value.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
             weights |= {name: (value / scale).round().to(torch.int8), f"{name}.scale": scale}
         else:
             weights[name] = value
-    save_file(weights, folder / ECC_LAYER)
+    save_file(weights, path)
 
 
 def load_eccrg(folder: Path) -> Eccrg:
     config = CheckpointConfig.load(folder)
     if not config.split:
         raise AffectError(f"{folder} has no ECC-layer yet; train one with `affectserve train ecc-layer`")
-    stored = _read_weights(folder / ECC_LAYER)
     model = Eccrg(load_language_model(folder), config.split, config.ecc_inner_size, len(config.emotions))
-    weights = {
-        name: value * stored.get(f"{name}.scale", 1) for name, value in stored.items() if not name.endswith(".scale")
-    }
-    try:
-        model.ecc.load_state_dict(weights)
-    except RuntimeError as error:
-        raise AffectError(f"{folder / ECC_LAYER} does not fit config.json: {error}") from error
+    _load_module(model.ecc, folder / ECC_LAYER)
     return model.requires_grad_(False).eval()
+
+
+def load_drafter(folder: Path, size: int) -> Drafter | None:
+    config = CheckpointConfig.load(folder)
+    if not config.shortlist_size:
+        return None
+    drafter = Drafter(size, config.shortlist_size)
+    _load_module(drafter, folder / DRAFTER)
+    return drafter.requires_grad_(False).eval()
 
 
 def backbone_fingerprint(folder: Path) -> str:
@@ -158,3 +170,14 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise AffectError(f"cannot read {path}: {error}") from error
+
+
+def _load_module(module: nn.Module, path: Path) -> None:
+    stored = _read_weights(path)
+    weights = {
+        name: value * stored.get(f"{name}.scale", 1) for name, value in stored.items() if not name.endswith(".scale")
+    }
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise AffectError(f"{path} does not fit config.json: {error}") from error

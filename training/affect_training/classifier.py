@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ class ClassifierSettings(RunSettings):
 class EmotionClassifier:
     """Gives a text's probability for each of `CLASSES`."""
 
-    def __init__(self, source: str | Path, **config: object) -> None:
+    def __init__(self, source: str | Path, **config: Any) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(source)
         self.model = AutoModelForSequenceClassification.from_pretrained(
             source, attn_implementation="eager", **config

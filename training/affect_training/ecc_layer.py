@@ -5,7 +5,6 @@ affectserve train ecc-layer --language-model runs/lm --labeller runs/labeller --
 
 import dataclasses
 import random
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from affect_server.flags import flag
 from affect_server.prompt import Column, PromptEncoder, Role
 from affect_training import checkpoint
 from affect_training.adversaries import Adversaries
+from affect_training.drafting import keep_states
 from affect_training.eccrg import Eccrg
 from affect_training.emotions import SENTENCES
 from affect_training.examples import Example, batch_of, confident_pools, draw_examples, label, usable_pairs
@@ -45,7 +45,10 @@ class EccLayerSettings(DialogueSettings):
 def train_ecc_layer(settings: EccLayerSettings) -> None:
     config = checkpoint.CheckpointConfig.load(settings.language_model)
     config = dataclasses.replace(
-        config, emotions=SENTENCES, training=config.training | {"ecc_layer": checkpoint.record_of(settings)}
+        config,
+        emotions=SENTENCES,
+        shortlist_size=0,
+        training=config.training | {"ecc_layer": checkpoint.record_of(settings)},
     )
     encoder = checkpoint.load_encoder(config)
     gpt2 = checkpoint.load_language_model(settings.language_model)
@@ -70,7 +73,9 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
     def losses(step: int) -> dict[str, Tensor]:
         batch = batch_of(batches[step], DEVICE)
         targets = torch.tensor([token for e in batches[step] for token in (*e.reply, encoder.separator)], device=DEVICE)
-        logits = model(batch)
+        final = model.final_states(batch)
+        keep_states(settings.out, step, final, targets)
+        logits = model.head(final)
         surprisal = functional.cross_entropy(logits, targets, reduction="none")
 
         # A reply with both conditions counts half to each loss. With weights of 1, the sum is the mean over tokens.
@@ -98,8 +103,8 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
         {"params": list(adversaries.parameters()), "lr": 1e-3},
     ]
     fit(both, groups, losses, settings.steps, settings)
-    shutil.copyfile(settings.language_model / checkpoint.LANGUAGE_MODEL, settings.out / checkpoint.LANGUAGE_MODEL)
-    checkpoint.save_ecc_layer(model.ecc, settings.out)
+    checkpoint.copy_weights(settings.language_model, settings.out, checkpoint.LANGUAGE_MODEL)
+    checkpoint.save_module(model.ecc, settings.out / checkpoint.ECC_LAYER)
     config.save(settings.out)
 
 

@@ -5,6 +5,7 @@ States are packed, [tokens, size], and padded only around attention, so a batch 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -129,8 +130,7 @@ class EccLayer(nn.Module):
         change = change + self.ffn_out(
             functional.gelu(self.ffn_in(self.ffn_norm(standard + change)), approximate="tanh")
         )
-        changed: Tensor = state + self.std * change
-        return changed
+        return state + self.std * change
 
 
 class Eccrg(nn.Module):
@@ -142,13 +142,16 @@ class Eccrg(nn.Module):
         self.head = language_model.lm_head
         self.heads: int = language_model.config.n_head
         self.size: int = language_model.config.n_embd
-        self.lm_a = list(self.gpt2.h)[:split]
-        self.lm_b = list(self.gpt2.h)[split:]
+        self.lm_a: list[Any] = list(self.gpt2.h)[:split]
+        self.lm_b: list[Any] = list(self.gpt2.h)[split:]
         self.ecc = EccLayer(self.size, self.heads, ecc_inner_size, emotion_count)
         self.register_buffer("mean_embedding", self.gpt2.wte.weight.detach().mean(0), persistent=False)
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits after each token of `batch.reply`, [tokens, vocabulary]. Gradients reach the ECC-layer only."""
+        return self.head(self.final_states(batch))
+
+    def final_states(self, batch: Batch) -> Tensor:
         segments = batch.condition, batch.context, batch.reply
         with torch.no_grad():
             condition, _ = self.encode(batch.condition)
@@ -161,8 +164,7 @@ class Eccrg(nn.Module):
             ]
         reply = self.ecc(segments, (condition, context, reply), cues)
         reply, _ = self.run(self.lm_b, reply, batch.reply, batch.context, past)
-        logits: Tensor = self.head(self.gpt2.ln_f(reply))
-        return logits
+        return self.gpt2.ln_f(reply)
 
     def embed(self, segment: Segment) -> Tensor:
         embedded: Tensor = self.gpt2.wte(segment.rows[:, Column.TOKEN]) + self.gpt2.wpe(
@@ -176,7 +178,7 @@ class Eccrg(nn.Module):
 
     def run(
         self,
-        blocks: Sequence[nn.Module],
+        blocks: Sequence[Any],
         state: Tensor,
         segment: Segment,
         earlier: Segment | None = None,

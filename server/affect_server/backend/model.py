@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as triton
 
+from affect_server.backend.chooser import Chooser
 from affect_server.backend.part import Part, PartSettings
 
 
@@ -15,7 +16,9 @@ class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         parameters = json.loads(arguments["model_config"]).get("parameters", {})
         settings = PartSettings(**{name: int(value["string_value"]) for name, value in parameters.items()})
-        self._part = Part(Path(arguments["model_repository"]) / arguments["model_version"], settings)
+        folder = Path(arguments["model_repository"]) / arguments["model_version"]
+        self._part = Part(folder, settings)
+        self._chooser = Chooser(folder, self._part) if self._part.gives_logits else None
         gc.freeze()  # the stub may collect after a call; spare it the objects that live for good
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -24,12 +27,13 @@ class TritonPythonModel:
     def _answer(self, request: Any) -> Any:
         inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         sequences = inputs["sequences"].copy()
-        output = self._part.forward(sequences, inputs["tokens"], inputs.get("states"))
-        outputs = {"next_sequences": sequences, "held_slots": np.array([len(self._part.slots.held)], np.int64)}
-        if self._part.gives_logits:
-            self._part.sample(sequences, output, inputs["sampling"])
+        step = sequences, inputs["tokens"], inputs.get("states")
+        outputs: dict[str, Any] = {"next_sequences": sequences}
+        if self._chooser:
+            outputs["next_tokens"] = self._chooser.choose(sequences, self._part.predict(*step), inputs["sampling"])
         else:
-            outputs["next_states"] = output
+            outputs["next_states"] = self._part.forward(*step)
+        outputs["held_slots"] = np.array([len(self._part.slots.held)], np.int64)
         return triton.InferenceResponse(
             [triton.Tensor(name, outputs[name]) for name in request.requested_output_names()]
         )

@@ -1,4 +1,4 @@
-"""One part of a decoder: checks a step against its cache, runs its graph and, if it is the last part, samples."""
+"""One part of a decoder: checks a step against its cache and runs its graph."""
 
 import time
 from dataclasses import dataclass
@@ -7,28 +7,28 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from affect_server.backend.graph import CachedGraph, Chunk
-from affect_server.backend.sampling import sample
-from affect_server.backend.slots import Slot, SlotTable
+from affect_server.backend.graph import CachedGraph, Chunk, Outputs
+from affect_server.backend.slots import SlotTable
 from affect_server.repository import Manifest
-from affect_server.step import Field, Status
+from affect_server.step import MAX_DRAFTS, Field, Status
 
 TOKEN = 0  # the column of a token row that holds its id
+SPARE = 1 + MAX_DRAFTS  # attention wants room in a slot for a chunk's padding too
 
 
 @dataclass(frozen=True)
 class PartSettings:
     """The `parameters` of a model's config.pbtxt."""
 
-    cache_bytes: int = 2**31
+    cache_bytes: int = 2**30
     idle_expiry_s: int = 60
     thread_count: int = 0  # 0 is one for each physical core
 
 
 class Part:
     def __init__(self, folder: Path, settings: PartSettings) -> None:
-        self._manifest = Manifest.load(folder)
-        self._graph = CachedGraph(folder, self._manifest, settings.thread_count)
+        self.manifest = Manifest.load(folder)
+        self._graph = CachedGraph(folder, self.manifest, settings.thread_count)
         self._settings = settings
         self._slot_length = 0
         self.slots = SlotTable(0, settings.idle_expiry_s)
@@ -37,28 +37,27 @@ class Part:
     def forward(
         self, sequences: NDArray[np.int64], tokens: NDArray[np.int32], states: NDArray[np.float32] | None
     ) -> NDArray[np.float32]:
-        """A row of output for each token, or of logits for each sequence. Sets `STATUS` in `sequences`."""
-        conditions, chunks, owners = self._plan(sequences, tokens)
-        output = np.zeros((len(sequences if self.gives_logits else tokens), self._graph.output_size), np.float32)
+        """A state for each token, from a part that is not the last. Sets `STATUS` in `sequences`."""
+        conditions, chunks, _ = self._plan(sequences, tokens)
+        output = np.zeros((len(tokens), self._graph.output_sizes["output"]), np.float32)
         # A condition that runs apart borrows the slot that its dialogue then overwrites.
         for batch in (conditions, chunks):
-            for chunk, rows in self._graph.run(batch, tokens, states):
-                start = owners[chunk.slot] if self.gives_logits else chunk.start
-                output[start : start + len(rows)] = rows
+            for chunk, outputs in self._graph.run(batch, tokens, states):
+                output[chunk.start : chunk.start + chunk.length] = outputs["output"]
         return output
 
-    def sample(self, sequences: NDArray[np.int64], logits: NDArray[np.float32], sampling: NDArray[np.float32]) -> None:
-        """Set `NEXT_TOKEN` in `sequences`."""
-        for at, (fields, knobs) in enumerate(zip(sequences.tolist(), sampling.tolist(), strict=True)):
-            if fields[Field.TOKEN_COUNT] and fields[Field.STATUS] == Status.OK:
-                reply = self.slots.held[fields[Field.ID]].reply
-                sequences[at, Field.NEXT_TOKEN] = sample(logits[at], knobs, reply, self._manifest.end_tokens)
+    def predict(
+        self, sequences: NDArray[np.int64], tokens: NDArray[np.int32], states: NDArray[np.float32] | None
+    ) -> dict[int, Outputs]:
+        """From the last part: by row of `sequences`, the outputs for its last sure token and its drafts."""
+        _, chunks, owners = self._plan(sequences, tokens)
+        return {owners[chunk.slot]: outputs for chunk, outputs in self._graph.run(chunks, tokens, states)}
 
     def _plan(
         self, sequences: NDArray[np.int64], tokens: NDArray[np.int32]
     ) -> tuple[list[Chunk], list[Chunk], dict[int, int]]:
         """Conditions to run apart, the other chunks, and the row of `sequences` that each slot serves."""
-        now, mode, table = time.monotonic(), self._manifest.condition, sequences.tolist()
+        now, mode, table = time.monotonic(), self.manifest.condition, sequences.tolist()
         self._fit_cache(max(f[Field.MAX_DIALOGUE] + (mode == "prefix") * f[Field.MAX_CONDITION] for f in table))
         self.slots.expire(now)
         for fields in table:  # first, so that the step's new sequences can have these slots
@@ -66,50 +65,38 @@ class Part:
                 self.slots.release(fields[Field.ID])
         conditions, chunks, owners, end = [], [], {}, 0
         for at, fields in enumerate(table):
-            position, count, condition_count = (
-                fields[Field.POSITION],
-                fields[Field.TOKEN_COUNT],
-                fields[Field.CONDITION_COUNT],
-            )
+            key, position, count, draft_count, condition_count = fields[: Field.REPLY_START]
             brought = condition_count if count and not position else 0
             start, end = end + brought, end + brought + count
             prefix = condition_count if mode == "prefix" else 0
-            if (
-                min(position, count, condition_count) < 0
-                or end > len(tokens)
-                or max(prefix + position + count, brought) > self._slot_length
-            ):
-                raise ValueError(f"sequence {at} of the step does not fit its tokens or its stated limits")
             if not count or fields[Field.STATUS] != Status.OK:
                 continue
-            slot: Slot | None = (
-                self.slots.resume(fields[Field.ID], position, now)
-                if position
-                else self.slots.open(fields[Field.ID], now)
-            )
+            fits = end <= len(tokens) and max(prefix + position + count, brought) <= self._slot_length
+            if not fits or min(position, condition_count) < 0 or not 0 <= draft_count < min(count, SPARE):
+                raise ValueError(f"sequence {at} of the step does not fit its tokens or its stated limits")
+            slot = self.slots.resume(key, position, now) if position else self.slots.open(key, now)
             if slot is None:
                 sequences[at, Field.STATUS] = Status.MISS if position else Status.FULL
                 continue
-            slot.length += count
+            slot.tokens += tokens[start:end, TOKEN].tolist()
             owners[slot.index] = at
-            if position:
-                slot.reply += tokens[start:end, TOKEN].tolist()
-                chunks.append(Chunk(slot.index, prefix + position, start, count))
-            else:
-                chunks.append(Chunk(slot.index, 0, start - prefix, prefix + count))
-                if brought and mode == "apart":
-                    conditions.append(Chunk(slot.index, 0, start - brought, brought))
+            past, first = (prefix + position, start) if position else (0, start - prefix)
+            chunks.append(
+                Chunk(slot.index, past, first, end - first, 1 + draft_count if self.gives_logits else end - first)
+            )
+            if brought and mode == "apart":
+                conditions.append(Chunk(slot.index, 0, start - brought, brought, brought))
         return conditions, chunks, owners
 
     def _fit_cache(self, slot_length: int) -> None:
         """Allocate on first use, and again if an orchestrator with higher limits comes; replies then prefill anew."""
         if slot_length > self._slot_length:
-            slot_bytes = slot_length * self._graph.token_bytes
+            slot_bytes = (slot_length + SPARE) * self._graph.token_bytes
             if slot_bytes > self._settings.cache_bytes:
                 raise ValueError(
-                    f"one reply needs {slot_bytes} bytes of cache; raise cache_bytes in {self._manifest.model}'s config"
+                    f"one reply needs {slot_bytes} bytes of cache; raise cache_bytes in {self.manifest.model}'s config"
                 )
             capacity = self._settings.cache_bytes // slot_bytes
-            self._graph.allocate(capacity, slot_length)
+            self._graph.allocate(capacity, slot_length + SPARE)
             self._slot_length = slot_length
             self.slots = SlotTable(capacity, self._settings.idle_expiry_s)

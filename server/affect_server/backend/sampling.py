@@ -1,5 +1,6 @@
 """Exact sampling from one row of logits, without sorting the vocabulary."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,45 +9,66 @@ from numpy.typing import NDArray
 from affect_server.step import Knob
 
 GREEDY_BELOW = 1e-4
+_MIXERS = [(np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))]
+_STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
 
-def sample(logits: NDArray[np.float32], knobs: Sequence[float], reply: list[int], end_tokens: list[int]) -> int:
-    """Apply the repetition penalty, temperature, top-k and top-p in that order, then draw. Overwrites `logits`."""
+def sample(logits: NDArray[np.float32], knobs: Sequence[float], seed: int, reply: list[int], banned: list[int]) -> int:
+    """The token after `reply`. Applies the penalty, temperature, top-k and top-p in that order. Overwrites `logits`."""
     if knobs[Knob.REPETITION_PENALTY] != 1 and reply:
         # The usual rule, on centred logits: their mean over the vocabulary is 0.
         said, penalty = logits[reply], np.float32(knobs[Knob.REPETITION_PENALTY])
         logits[reply] = np.where(said > 0, said / penalty, said * penalty)
-    if not knobs[Knob.MAY_END]:
-        logits[end_tokens] = -np.inf
+    if banned:
+        logits[banned] = -np.inf
+    return draw(logits, knobs, seed, len(reply))
+
+
+def draw(
+    logits: NDArray[np.float32], knobs: Sequence[float], seed: int, index: int, tokens: NDArray[np.intp] | None = None
+) -> int:
+    """Draw the reply's token number `index`. The logits are those of `tokens`, or of the whole vocabulary.
+
+    Each candidate runs a race against its own exponential noise, which depends on the seed, the index and the token
+    alone. So batching cannot change the winner, and a drafter with nearly the right odds usually names it.
+    """
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         raise ValueError("the model's output is not finite")
     if knobs[Knob.TEMPERATURE] < GREEDY_BELOW:
-        return best
-
+        return best if tokens is None else int(tokens[best])
     logits -= logits[best]
     logits *= np.float32(1 / knobs[Knob.TEMPERATURE])
-    weights = np.exp(np.maximum(logits, -80, out=logits), out=logits)  # below -87, exp leaves its fast path
-    if not knobs[Knob.MAY_END]:
-        weights[end_tokens] = 0
-    tokens = _candidates(weights, int(knobs[Knob.TOP_K]), knobs[Knob.TOP_P])
-    cumulative = weights[tokens].cumsum(dtype=np.float64)
-    return int(tokens[cumulative.searchsorted(knobs[Knob.DRAW] * cumulative[-1], "right")])
+    with np.errstate(under="ignore"):
+        weights = np.exp(logits, out=logits)
+    kept = _candidates(weights, int(knobs[Knob.TOP_K]), knobs[Knob.TOP_P])
+    runners = kept if tokens is None else tokens[kept]
+    return int(runners[(weights[kept] / _noise(seed, index, runners)).argmax()])
+
+
+def _noise(seed: int, index: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
+    """Exponential variates from SplitMix64, at each token's place in a stream keyed by the seed and index."""
+    key = int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest())
+    bits = tokens.astype(np.uint64) * _STRIDE + np.uint64(key)
+    for shift, factor in _MIXERS:
+        bits ^= bits >> shift
+        bits *= factor
+    return -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
 
 
 def _candidates(weights: NDArray[np.float32], top_k: int, top_p: float) -> NDArray[np.intp]:
-    """The tokens that top-k and then top-p keep. The greatest weight is 1."""
+    """The places that top-k and then top-p keep. The greatest weight is 1."""
     if 0 < top_k < len(weights):
-        tokens = np.argpartition(weights, -top_k)[-top_k:]
-        wanted = top_p * float(weights[tokens].sum())
+        kept = np.argpartition(weights, -top_k)[-top_k:]
+        wanted = top_p * float(weights[kept].sum())
     elif top_p >= 1:
         return np.arange(len(weights))
     else:
         # Lower a threshold until the tokens above it hold the nucleus. Usually a few dozen need sorting.
         wanted = top_p * float(weights.sum())
-        for threshold in (1e-2, 1e-3, 1e-4, 1e-6, 0.0):
-            tokens = np.flatnonzero(weights > threshold)
-            if weights[tokens].sum() >= wanted:
+        for threshold in (2e-3, 1e-4, 1e-6, 0.0):
+            [kept] = (weights > threshold).nonzero()
+            if weights[kept].sum() >= wanted:
                 break
-    tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
-    return tokens[: weights[tokens].cumsum(dtype=np.float64).searchsorted(wanted) + 1]
+    kept = kept[(-weights[kept]).argsort(kind="stable")]
+    return kept[: weights[kept].cumsum(dtype=np.float64).searchsorted(wanted) + 1]

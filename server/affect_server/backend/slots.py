@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 class Slot:
     index: int
     used_at: float
-    length: int = 0  # dialogue tokens cached
-    reply: list[int] = field(default_factory=list)  # for the repetition penalty
+    tokens: list[int] = field(default_factory=list)  # the dialogue so far
 
 
 class SlotTable:
@@ -27,10 +26,11 @@ class SlotTable:
         return slot
 
     def resume(self, sequence_id: int, position: int, now: float) -> Slot | None:
-        """The sequence's slot, or None unless it ends exactly at `position`."""
+        """The sequence's slot, cut back to `position` to drop wrong drafts. None if it does not reach that far."""
         slot = self.held.get(sequence_id)
-        if slot is None or slot.length != position:
+        if slot is None or len(slot.tokens) < position:
             return None
+        del slot.tokens[position:]
         slot.used_at = now
         return slot
 

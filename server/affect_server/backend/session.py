@@ -1,0 +1,18 @@
+"""Opens an ONNX Runtime session with the options that every graph here needs."""
+
+from pathlib import Path
+
+import onnxruntime
+
+
+def open_session(path: Path, thread_count: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count
+    # Each part has its own process; threads that spin on after a run would steal the next part's cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without VNNI, x86 saturates when it multiplies u8 by s8. This option avoids that, but halves the speed with VNNI.
+    cpu = Path("/proc/cpuinfo")
+    if not (cpu.exists() and "vnni" in cpu.read_text()):
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    options.enable_mem_pattern = False  # plans are kept for each shape, and ours rarely repeat
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
