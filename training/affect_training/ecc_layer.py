@@ -10,12 +10,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from affect_server.errors import AffectError
 from affect_server.flags import flag
 from affect_server.prompt import Column, PromptEncoder, Role
-from affect_training import checkpoint
+from affect_training import checkpoint, emphasis
 from affect_training.adversaries import Adversaries
 from affect_training.drafting import keep_states
 from affect_training.eccrg import Eccrg
@@ -35,6 +34,11 @@ class EccLayerSettings(DialogueSettings):
     steps: int = flag("optimiser steps", 2000, low=1)
     batch_size: int = flag("replies in a step", 32, low=1)
     learning_rate: float = flag("peak learning rate of the matrices; embeddings get 20 times as much", 3e-4, low=0)
+    swapped_share: float = flag("share of conditioned replies that get another's context", 0.25, low=0, high=1)
+    emotion_emphasis: float = flag("how much more the tokens that show the emotion count; 0 is no more", 1.0, low=0)
+    content_emphasis: float = flag(
+        "how many times more it counts to start the content, and not to end before", 4.0, low=0
+    )
     autoregressive_weight: float = flag("weight of the loss on replies with no condition", 1.0, low=0)
     reconstruction_weight: float = flag("weight of the loss on replies with content", 1.0, low=0)
     emotion_weight: float = flag("weight of the loss on replies with an emotion", 1.0, low=0)
@@ -58,7 +62,7 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
     )
     if config.split >= blocks:
         raise AffectError(f"--split must be below the model's {blocks} blocks; got {config.split}")
-    examples = _examples(settings, encoder)
+    examples, evidence = _examples(settings, encoder, gpt2.config.vocab_size)
     batches = length_batches(
         examples, lambda example: len(example.prompt.context), settings.batch_size, settings.steps, settings.seed
     )
@@ -76,7 +80,15 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
         final = model.final_states(batch)
         keep_states(settings.out, step, final, targets)
         logits = model.head(final)
-        surprisal = functional.cross_entropy(logits, targets, reduction="none")
+        log_probabilities = logits.float().log_softmax(-1)
+        chosen, ending = log_probabilities.gather(
+            1, torch.stack([targets, torch.full_like(targets, encoder.separator)], 1)
+        ).unbind(1)
+        weights = emphasis.emotion_weights(batch.reply, targets, evidence, settings.emotion_emphasis)
+        weights = weights + settings.content_emphasis * emphasis.starts_content(batch.reply, targets)
+        surprisal = (
+            -weights * chosen + 4 * settings.content_emphasis * emphasis.owes_content(batch.reply) * ending.exp()
+        )
 
         # A reply with both conditions counts half to each loss. With weights of 1, the sum is the mean over tokens.
         content = (batch.reply.rows[:, Column.ROLE] != Role.FREE).float()
@@ -108,7 +120,8 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
     config.save(settings.out)
 
 
-def _examples(settings: EccLayerSettings, encoder: PromptEncoder) -> list[Example]:
+def _examples(settings: EccLayerSettings, encoder: PromptEncoder, vocabulary_size: int) -> tuple[list[Example], Tensor]:
+    """The run's examples, and each token's evidence for each emotion."""
     rng = random.Random(settings.seed)
     pairs = [
         pair
@@ -120,7 +133,9 @@ def _examples(settings: EccLayerSettings, encoder: PromptEncoder) -> list[Exampl
     probabilities = label([pair[-1] for pair in pairs], settings.labeller)
     pools = confident_pools(pairs, probabilities, encoder.emotions, settings.min_confidence)
     print(f"{len(pairs)} replies; confident labels:", ", ".join(f"{name} {len(pool)}" for name, pool in pools.items()))
-    return draw_examples(pairs, pools, encoder, settings.steps * settings.batch_size, rng)
+    examples = draw_examples(pairs, pools, encoder, settings.steps * settings.batch_size, settings.swapped_share, rng)
+    replies = [[encoder.encode(pair[-1]) for pair in pool] for pool in pools.values()]
+    return examples, emphasis.emotion_evidence(replies, vocabulary_size).to(DEVICE)
 
 
 @torch.no_grad()

@@ -84,7 +84,12 @@ def confident_pools(
 
 
 def draw_examples(
-    pairs: Sequence[Dialogue], pools: dict[str, list[Dialogue]], encoder: PromptEncoder, count: int, rng: random.Random
+    pairs: Sequence[Dialogue],
+    pools: dict[str, list[Dialogue]],
+    encoder: PromptEncoder,
+    count: int,
+    swapped_share: float,
+    rng: random.Random,
 ) -> list[Example]:
     """`count` examples, in which each emotion is asked for equally often."""
     decks: dict[str | None, list[Dialogue]] = {}
@@ -95,6 +100,8 @@ def draw_examples(
             source = pools[emotion] if emotion else pairs
             decks[emotion] = rng.sample(source, len(source))
         *context, text = decks[emotion].pop()
+        if (emotion or kind) and rng.random() < swapped_share:  # callers ask for what the context does not suggest
+            *context, _ = rng.choice(pairs)
         [budget] = rng.choices(list(CONTEXT_BUDGETS), list(CONTEXT_BUDGETS.values()))
         turns = encoder.fit(context, budget) or [encoder.encode(context[-1])[-48:]]
         reply = encoder.encode(text)[:MAX_REPLY_TOKENS]

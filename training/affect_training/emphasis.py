@@ -1,0 +1,53 @@
+"""Loss weights for the few tokens that obey the condition.
+
+In a true reply the condition agrees with the context, and decides a token or two out of twenty. Trained on all tokens
+alike, the ECC-layer learns it slowly and then lets the context overrule it. Weighting a token by w makes the trained
+model favour it w times, so the weights below both speed up learning and strengthen the control.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from affect_server.prompt import Column, Role
+from affect_training.eccrg import Segment
+
+PRIOR_COUNT = 20  # a token seen much less often than this is taken to say nothing of emotion
+MAX_WEIGHT = 12
+
+
+def emotion_evidence(replies_by_emotion: Sequence[Sequence[Sequence[int]]], vocabulary_size: int) -> Tensor:
+    """Naive Bayes: the log-odds that each token lends each emotion, [vocabulary, emotions]."""
+    counts = torch.stack(
+        [
+            torch.tensor([token for reply in replies for token in set(reply)]).bincount(minlength=vocabulary_size)
+            for replies in replies_by_emotion
+        ],
+        1,
+    ).float()
+    rates = counts / counts.sum(0)
+    shares = rates / rates.sum(1, keepdim=True).clamp(min=1e-12)
+    seen = counts.sum(1, keepdim=True)
+    return ((seen * shares + PRIOR_COUNT / counts.shape[1]) / (seen + PRIOR_COUNT)).log()
+
+
+def emotion_weights(reply: Segment, targets: Tensor, evidence: Tensor, power: float) -> Tensor:
+    """How many times likelier each target makes the requested emotion, to the `power`.
+
+    Once the reply has shown the emotion there is nothing left to gain, so repeating it is not favoured.
+    """
+    lent = reply.pad(evidence[targets])
+    after = lent.cumsum(1)
+    gains = reply.pack(after.log_softmax(-1) - (after - lent).log_softmax(-1))  # [tokens, emotions]
+    asked = reply.rows[:, Column.EMOTION]
+    gain = gains.gather(1, (asked - 1).clamp(min=0)[:, None])[:, 0] * (asked > 0)
+    return (power * gain).exp().clamp(max=MAX_WEIGHT)
+
+
+def starts_content(reply: Segment, targets: Tensor) -> Tensor:
+    return (reply.rows[:, Column.ROLE] == Role.PENDING) & (targets == reply.rows[:, Column.CUE])
+
+
+def owes_content(reply: Segment) -> Tensor:
+    return (reply.rows[:, Column.ROLE] == Role.PENDING) | (reply.rows[:, Column.ROLE] == Role.SAYING)
