@@ -57,6 +57,11 @@ def call_lm_a(service, max_dialogue=8):
         return triton.infer("lm_a", inputs).as_numpy("held_slots")[0]
 
 
+def step_count(service):
+    with tritonclient.grpc.InferenceServerClient(service.triton_address) as triton:
+        return triton.get_inference_statistics("lm_b").model_stats[0].execution_count
+
+
 def eventually(condition, timeout_s=10):
     deadline = time.monotonic() + timeout_s
     while not condition():

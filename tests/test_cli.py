@@ -37,6 +37,13 @@ def test_a_flag_beats_its_variable(service, monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out)["output_token_count"] == 2
 
 
+@pytest.mark.parametrize(("name", "cause"), [("JSON", "expected true or false"), ("SEED", "invalid int")])
+def test_a_bad_variable_is_named(monkeypatch, capsys, name, cause):
+    monkeypatch.setenv(f"AFFECTSERVE_{name}", "maybe")
+    assert main(["generate", "hi"]) == 1
+    assert f"AFFECTSERVE_{name}: {cause}" in capsys.readouterr().err
+
+
 def test_chat_keeps_the_dialogue_and_obeys_commands(service, client, monkeypatch, capsys):
     monkeypatch.setattr(
         sys, "stdin", io.StringIO("hi\n/emotion sadness\n/content the rice\nagain\n/reset\nhi\n/quit\nunread\n")

@@ -33,6 +33,11 @@ def test_parts_are_versioned_separately(checkpoint, repository):
     assert Repository(repository).newest_set() == {"lm_a": 1, "ecc_layer": 2, "lm_b": 1}
 
 
+def test_a_part_that_nothing_could_serve_is_refused(checkpoint, tmp_path, capsys):
+    assert main(["export", f"--checkpoint={checkpoint}", f"--repository={tmp_path}", "--models=ecc_layer"]) == 1
+    assert "no lm_a from this checkpoint's backbone" in capsys.readouterr().err
+
+
 def test_only_missing_finishes_an_export_that_was_killed(checkpoint, repository):
     staged = Repository(repository).state / "staging" / "lm_b"
     staged.parent.mkdir()

@@ -20,7 +20,7 @@ from affect_server import launcher
 from affect_server.cli import main
 from affect_server.client import AsyncClient, Client
 from affect_server.repository import Repository
-from checks import eventually, texts, varied_calls
+from checks import eventually, step_count, texts, varied_calls
 
 
 def admin(repository):
@@ -64,6 +64,27 @@ def test_the_service_exits_with_the_cause_if_triton_dies(repository, capfd):
         assert service.process.wait(20) == 1
     assert "Triton exited" in capfd.readouterr().err
     eventually(lambda: gone(stubs) and set(Path("/dev/shm").iterdir()) <= before)
+
+
+def test_a_dead_stub_fails_calls_and_then_the_service(repository):
+    with local_service(repository) as service, Client(service.address) as client:
+        psutil.Process(service.process.pid).children(recursive=True)[-1].kill()
+        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+            client.generate("hi")
+        assert service.process.wait(40) == 1
+
+
+async def test_a_reply_finishes_unchanged_when_an_external_triton_loses_its_models(repository):
+    calls = varied_calls(40)
+    with local_service(repository) as owner, local_service(repository, f"--triton={owner.triton_address}") as service:
+        expected = await texts(service.address, calls, 4)
+        disturbed = asyncio.create_task(texts(service.address, calls, 4))
+        await asyncio.sleep(0.05)
+        with tritonclient.grpc.InferenceServerClient(owner.triton_address) as triton:
+            triton.unload_model("eccrg_1_1_1", admin(repository))
+            triton.unload_model("lm_b", admin(repository))
+        assert not disturbed.done()
+        assert await disturbed == expected
 
 
 def test_everything_listens_on_loopback_and_the_orchestrator_has_no_torch(service):
@@ -123,14 +144,10 @@ async def test_a_small_cache_only_delays_replies_and_a_full_queue_refuses(servic
 
 
 async def test_drafts_save_steps_and_change_no_reply(service, repository):
-    def steps(running):
-        with tritonclient.grpc.InferenceServerClient(running.triton_address) as triton:
-            return triton.get_inference_statistics("lm_b").model_stats[0].execution_count
-
-    calls, before = varied_calls(30), steps(service)
+    calls, before = varied_calls(30), step_count(service)
     with local_service(repository, "--draft-tokens=0") as plain:
         assert await texts(service.address, calls, 1) == await texts(plain.address, calls, 1)
-        assert steps(service) - before < 0.9 * steps(plain)
+        assert step_count(service) - before < 0.9 * step_count(plain)
 
 
 def test_a_start_that_cannot_work_says_why(service, repository):

@@ -15,14 +15,14 @@ from affect_loadtest.driver import Call, drive
 from affect_server.client import AsyncClient
 from affect_training.checkpoint import load_eccrg
 from affect_training.eccrg import Batch
-from checks import call_lm_a, eventually, texts, varied_calls
+from checks import call_lm_a, eventually, step_count, texts, varied_calls
 
 NAN = float("nan")
 BAD_CALLS = [
     ([], {}, "context must have at least 1 turn"),
     (["hi", " \n"], {}, "context[1] must have at least 1 word"),
     (["hi", "word " * 300], {}, "context[1], the last turn, must be at most 254 tokens"),
-    (["x" * 3_000_000], {}, "got 3000000 characters"),
+    (["x" * 9_000_000], {}, "got 9000000 characters"),
     (["hi"], {"content": "word " * 70}, "content must be at most 64 tokens"),
     (["hi"], {"require_content": True}, "require_content needs content"),
     (["hi"], {"content": "a b c", "require_content": True, "max_tokens": 2}, "fit in sampling.max_tokens, 2"),
@@ -79,15 +79,16 @@ async def test_a_lost_cache_is_rebuilt_without_changing_a_reply(service):
     assert await disturbed == expected
 
 
-async def test_cancelling_frees_the_cache(service):
-    calls = [
-        dataclasses.replace(call, stream=True, cancel_after=2)
-        for call in varied_calls(40, min_tokens=64, max_tokens=64)
-    ]
-    async with AsyncClient(service.address) as client:
-        outcomes = await drive(client, calls, 40)
-    assert {outcome.status for outcome in outcomes} == {grpc.StatusCode.CANCELLED}
-    eventually(lambda: call_lm_a(service) == 0)
+async def test_cancelling_stops_the_work_and_frees_the_cache(service):
+    async def steps_for(cancel_after):
+        calls, before = varied_calls(8, min_tokens=64, max_tokens=64, temperature=2), step_count(service)
+        async with AsyncClient(service.address) as client:
+            for call in calls:
+                await drive(client, [dataclasses.replace(call, stream=True, cancel_after=cancel_after)], 1)
+                await asyncio.to_thread(eventually, lambda: call_lm_a(service) == 0)
+        return step_count(service) - before
+
+    assert await steps_for(cancel_after=1) < await steps_for(cancel_after=None) / 2
 
 
 async def test_bad_requests_name_their_field_and_leave_the_batch_alone(service):

@@ -22,6 +22,7 @@ from affect_export.calibration import measure_spreads
 from affect_export.layers import LayerBuilder, Precision
 from affect_export.parity import check_parity
 from affect_export.probes import calibration_examples, gate_examples
+from affect_server.errors import AffectError
 from affect_server.flags import flag
 from affect_server.prompt import PromptEncoder
 from affect_server.repository import PARTS, Manifest, Repository
@@ -54,6 +55,7 @@ def export(settings: ExportSettings) -> None:
             return
         shutil.rmtree(staging, ignore_errors=True)  # left by an export that was killed
         try:
+            _check_partners(repository, wanted, checkpoint.backbone_fingerprint(settings.checkpoint or SHIPPED))
             parity = _stage(settings, staging)
             for part in dict.fromkeys(wanted):
                 folder = repository.folder(part, max(repository.versions(part), default=0) + 1)
@@ -63,6 +65,14 @@ def export(settings: ExportSettings) -> None:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     print("parity:", ", ".join(f"{name} {value:.4g}" for name, value in parity.items()))
+
+
+def _check_partners(repository: Repository, wanted: list[str], backbone: str) -> None:
+    for part in PARTS:
+        if part not in wanted and backbone not in repository.backbones(part).values():
+            raise AffectError(
+                f"{repository.root} has no {part} from this checkpoint's backbone; export all three parts"
+            )
 
 
 def _stage(settings: ExportSettings, staging: Path) -> dict[str, float]:

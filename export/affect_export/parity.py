@@ -23,7 +23,7 @@ def check_parity(
 ) -> dict[str, float]:
     """The figures over the replies' tokens. Raises `AffectError` if one is past its limit."""
     errors, divergences, changes = [], [], []
-    parts = [Part(folder, PartSettings(cache_bytes=2**33)) for folder in folders]
+    parts = [Part(folder, PartSettings(cache_bytes=2**34)) for folder in folders]
     ordered = sorted(examples, key=lambda example: len(example.prompt.context))
     for start in range(0, len(ordered), BATCH_SIZE):
         batch = ordered[start : start + BATCH_SIZE]
@@ -59,7 +59,7 @@ def _cached_logits(parts: Sequence[Part], examples: Sequence[Example]) -> Tensor
             position = len(prompt.context) + fed - 1 if fed else 0
             condition, dialogue = prompt.condition_rows(), prompt.dialogue_rows(examples[at].reply[:fed], position)
             fields[: Field.REPLY_START] = at, position, len(dialogue), 0, len(condition)
-            fields[[Field.MAX_DIALOGUE, Field.MAX_CONDITION]] = max(longest, len(condition)), len(condition)
+            fields[[Field.MAX_DIALOGUE, Field.MAX_CONDITION]] = longest, len(condition)
             rows += dialogue if fed else condition + dialogue
         tokens, states = np.array(rows, np.int32), None
         for part in parts[:-1]:

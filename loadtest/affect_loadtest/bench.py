@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from affect_loadtest.driver import Call, drive
 from affect_loadtest.local import local_service
-from affect_loadtest.peers import OPENVINO_SETTINGS, OpenVino
+from affect_loadtest.peers import OPENVINO_SETTINGS, OpenVino, openvino_shape
 from affect_loadtest.prompts import text_of_length
 from affect_server.client import AsyncClient, Emotion, Options
 from affect_server.errors import AffectError
@@ -25,7 +25,7 @@ from affect_server.flags import flag
 from affect_server.prompt import PromptEncoder
 from affect_server.release import Release
 from affect_server.reply import Sampling
-from affect_server.repository import Repository
+from affect_server.repository import Manifest, Repository
 
 OURS = "affectserve"
 SETTLE_S = 0.1  # lets the last system's threads stop spinning
@@ -54,12 +54,26 @@ def bench(settings: BenchSettings) -> None:
         f"--max-output-tokens={max(settings.output_tokens, 64)}",
     )
     with local_service(settings.repository, *limits) as service:
-        encoder = Release.newest(Repository(settings.repository)).encoder
-        rows = asyncio.run(_measure(settings, service.address, encoder, peers))
+        repository = Repository(settings.repository)
+        release = Release.newest(repository)
+        lm_a, lm_b = (Manifest.load(repository.folder(part, release.versions[part])) for part in ("lm_a", "lm_b"))
+        ours, theirs = (
+            (lm_a.block_count + lm_b.block_count, lm_a.head_count * lm_a.head_size),
+            openvino_shape(settings.openvino_model),
+        )
+        if ours != theirs:
+            raise AffectError(
+                f"the served model has (blocks, width) {ours}, but {settings.openvino_model} has {theirs}"
+            )
+        rows = asyncio.run(_measure(settings, service.address, release.encoder, peers))
+    model = f"{lm_a.base_model}, {lm_b.precision}"
     if settings.json:
-        print(json.dumps({"start_s": service.start_s, "rows": rows}))
+        print(json.dumps({"model": model, "start_s": service.start_s, "rows": rows}))
         return
-    print(f"Ready in {service.start_s:.1f} s. Median ms until the last reply is done, over {settings.rounds} rounds:\n")
+    print(
+        f"{model}; ready in {service.start_s:.1f} s. "
+        f"Median ms until the last reply is done, over {settings.rounds} rounds:\n"
+    )
     print("| Replies at once |", " | ".join([OURS, *peers]), "| Speed-up over the fastest |")
     print("|---" * (len(peers) + 3) + "|")
     for row in rows:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from affect_server.errors import AffectError
+from affect_server.flags import environment_without_flags
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ def local_service(repository: Path, *flags: str) -> Iterator[LocalService]:
     """The service on a free loopback port, ready for calls. Its log goes to our stderr."""
     command = [sys.executable, "-m", "affect_server", "serve", "--port=0", f"--repository={repository}", *flags]
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment_without_flags()) as process:
         try:
             printed = ""
             for line in process.stdout or ():

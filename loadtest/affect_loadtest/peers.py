@@ -1,5 +1,6 @@
 """The systems that the benchmark compares with. They run plain GPT-2, in this process."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,12 @@ class OpenVino:
             config.do_sample, config.temperature, config.top_p = True, temperature, top_p
         inputs = [openvino.Tensor(np.array([tokens], np.int64)) for tokens in prompts]
         return [len(result.m_generation_ids[0]) for result in self._pipeline.generate(inputs, [config] * len(inputs))]
+
+
+def openvino_shape(folder: Path) -> tuple[int, int]:
+    """The converted model's number of blocks and width."""
+    config = json.loads((folder / "config.json").read_text())
+    return config["n_layer"], config["n_embd"]
 
 
 # The peer's time is that of its fastest setting, for each workload.

@@ -63,7 +63,7 @@ COMMANDS: Commands = {
 def main(arguments: list[str] | None = None) -> int:
     try:
         _run("affectserve", COMMANDS, sys.argv[1:] if arguments is None else arguments)
-    except AffectError as error:
+    except (AffectError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -42,10 +42,15 @@ def request_fields(context: str | Sequence[str], options: Options) -> dict[str, 
     }
 
 
+def _channel_options(server: str) -> list[tuple[str, int]]:
+    """gRPC would send even a loopback call to the proxy named in `https_proxy`."""
+    return [("grpc.enable_http_proxy", 0)] if server.startswith(("127.", "localhost:", "[::1]:")) else []
+
+
 class Client:
     def __init__(self, server: str | grpc.Channel = DEFAULT_SERVER, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         """`server` is HOST:PORT or a channel; either way the client closes it. `timeout_s` is for each call."""
-        self._channel = grpc.insecure_channel(server) if isinstance(server, str) else server
+        self._channel = grpc.insecure_channel(server, _channel_options(server)) if isinstance(server, str) else server
         self._stub = AffectServiceStub(self._channel)
         self._timeout_s = timeout_s
 
@@ -76,7 +81,9 @@ class AsyncClient:
     """`Client` for asyncio."""
 
     def __init__(self, server: str | grpc.aio.Channel = DEFAULT_SERVER, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
-        self._channel = grpc.aio.insecure_channel(server) if isinstance(server, str) else server
+        self._channel = (
+            grpc.aio.insecure_channel(server, _channel_options(server)) if isinstance(server, str) else server
+        )
         self._stub = AffectServiceStub(self._channel)
         self._timeout_s = timeout_s
 

@@ -41,6 +41,7 @@ class Engine:
         self._failures: dict[Reply, int] = {}
         self._work = asyncio.Event()
         self._closing = False
+        self.failed = asyncio.Event()  # set whenever a reply uses up its tries
 
     async def generate(self, reply: Reply) -> AsyncGenerator[tuple[str, bool]]:
         """Each piece of the reply's text, and whether it is the last. Closing the generator cancels the reply."""
@@ -95,6 +96,7 @@ class Engine:
                 else:
                     self._scheduler.remove(reply)
                     self._listeners[reply].put_nowait(error)
+                    self.failed.set()
         if delays:
             await asyncio.sleep(max(delays))
             try:

@@ -5,11 +5,13 @@ import dataclasses
 import os
 import types
 import typing
+from configparser import ConfigParser
 from typing import Any, TypeVar
 
 from affect_server.errors import AffectError
 
 S = TypeVar("S")
+PREFIX = "AFFECTSERVE_"
 
 
 def flag(
@@ -32,7 +34,8 @@ def add_flags(parser: argparse.ArgumentParser, settings: type) -> None:
             kind = typing.get_args(kind)[0]
         options: dict[str, Any] = {"help": field.metadata["help"], "default": argparse.SUPPRESS}
         if typing.get_origin(kind) is tuple:
-            kind, options["nargs"] = typing.get_args(kind)[0], "+"
+            kind = typing.get_args(kind)[0]
+            options |= {"nargs": "+", "action": "extend"}
         if typing.get_origin(kind) is typing.Literal:
             options["choices"] = typing.get_args(kind)
         elif kind is bool:
@@ -48,29 +51,38 @@ def parse_flags(parser: argparse.ArgumentParser, settings: type[S], arguments: l
     """Build `settings` from the command line, then the environment, then the defaults."""
     add_flags(parser, settings)
     fields = dataclasses.fields(typing.cast(Any, settings))
-    inherited = [word for field in fields if not field.metadata["positional"] for word in _from_environment(field)]
-    positional = any(field.metadata["positional"] for field in fields)
-    values = vars(parser.parse_args([*inherited, *(["--", "-"] if positional else [])])) if inherited else {}
-    values |= vars(parser.parse_args(arguments))
+    values = vars(parser.parse_args(arguments))
+    turn = ["--", "-"] if any(field.metadata["positional"] for field in fields) else []  # stands for the positional
+    parser.exit_on_error = False
     for field in fields:
+        variable = PREFIX + field.name.upper()
+        if field.name not in values and (text := os.environ.get(variable)):
+            try:
+                values[field.name] = getattr(parser.parse_args([*_as_arguments(field, text), *turn]), field.name)
+            except argparse.ArgumentError as error:
+                raise AffectError(f"{variable}: {error.message}") from error
         if field.name not in values and field.default is dataclasses.MISSING:
-            parser.error(f"{_option(field.name)} is required")
+            raise AffectError(f"{_option(field.name)} is required")
         _check_range(field, values.get(field.name))
     return settings(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+
+
+def environment_without_flags() -> dict[str, str]:
+    """For a child `affectserve` that must do just what its command line says."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
 
 
 def _option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _from_environment(field: dataclasses.Field[Any]) -> list[str]:
-    value = os.environ.get(f"AFFECTSERVE_{field.name.upper()}")
-    if not value:
-        return []
+def _as_arguments(field: dataclasses.Field[Any], value: str) -> list[str]:
     if field.type is bool:
-        return [_option(field.name if value.lower() in ("1", "true", "yes") else f"no_{field.name}")]
+        if (truth := ConfigParser.BOOLEAN_STATES.get(value.lower())) is None:
+            raise argparse.ArgumentError(None, f"expected true or false; got {value}")
+        return [_option(field.name if truth else f"no_{field.name}")]
     if typing.get_origin(field.type) is tuple:
-        return [_option(field.name), *value.split(",")]
+        return [f"{_option(field.name)}={item}" for item in value.split(",")]
     return [f"{_option(field.name)}={value}"]
 
 

@@ -45,11 +45,14 @@ class Reply:
         self.request = request
         self.condition = request.prompt.condition_rows()
         self.tokens: list[int] = []
-        self.cached = 0  # dialogue tokens that Triton holds; set it to 0 to rebuild the cache
+        self.cached = 0  # dialogue tokens that Triton holds; at 0, the next step is a prefill
         self.finish: Finish | None = None
         self._proposed: list[int] = []
         self._end_tokens = end_tokens
         self._text = TextStream(tokenizer, request.sampling.stop)
+
+    def prefill_size(self) -> int:
+        return len(self.condition) + len(self.request.prompt.context) + len(self.tokens)
 
     def next_rows(self, max_drafts: int) -> tuple[list[Row], int]:
         """The dialogue rows for the next step, and how many of them are drafts."""

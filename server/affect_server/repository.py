@@ -84,11 +84,12 @@ class Repository:
     def missing_parts(self) -> list[str]:
         return [part for part in PARTS if not self.versions(part)]
 
+    def backbones(self, model: str) -> dict[int, str]:
+        return {version: Manifest.load(self.folder(model, version)).backbone for version in self.versions(model)}
+
     def newest_set(self) -> dict[str, int]:
         """The newest ECC-layer that has an LM_A and an LM_B to go with it, and the newest of those."""
-        backbones = {
-            part: {v: Manifest.load(self.folder(part, v)).backbone for v in self.versions(part)} for part in PARTS
-        }
+        backbones = {part: self.backbones(part) for part in PARTS}
         for backbone in reversed(backbones["ecc_layer"].values()):
             fitting = {part: [v for v, other in backbones[part].items() if other == backbone] for part in PARTS}
             if all(fitting.values()):

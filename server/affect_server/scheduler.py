@@ -21,7 +21,7 @@ class Limits:
     max_running: int = flag("most replies written at once", 32, low=1)
     max_waiting: int = flag("most replies queued beyond those; more are refused", 256, low=0)
     max_prefill_tokens: int = flag(
-        "prompt tokens that start in one step, which bounds the pause in running streams", 1024, low=1
+        "prompt tokens that start in one step, which bounds the pause in running streams", 1280, low=1
     )
     draft_tokens: int = flag(
         "guessed tokens that a step checks, shared among its replies; 0 turns drafts off", 8, low=0
@@ -42,6 +42,7 @@ class Scheduler:
         self._sizes = limits.max_prompt_tokens + limits.max_output_tokens, max_condition_tokens
         self._to_release: list[int] = []
         self._admit_after = 0.0
+        self._failing = False
 
     def add(self, reply: Reply) -> None:
         if len(self.waiting) + len(self.running) >= self._limits.max_running + self._limits.max_waiting:
@@ -60,7 +61,7 @@ class Scheduler:
         """Every running reply, as many waiting ones as fit, and the releases. None if there is nothing to do yet."""
         room = self._limits.max_prefill_tokens
         while self.waiting and len(self.running) < self._limits.max_running and now >= self._admit_after:
-            size = len(self.waiting[0].request.prompt.context)
+            size = self.waiting[0].prefill_size()
             if size > room and room < self._limits.max_prefill_tokens:
                 break
             room -= size
@@ -72,31 +73,38 @@ class Scheduler:
 
     def record(self, batch: Batch, results: list[Result], now: float) -> list[tuple[Reply, str]]:
         """Apply a step's results. Returns the replies that have new text or have finished, each with that text."""
-        news, refused = [], []
+        news, refused, self._failing = [], [], False
         for reply, result in zip(batch.replies, results, strict=False):
             if reply not in self.running:
                 continue
-            if result.status == Status.MISS:
-                reply.cached = 0
-            elif result.status == Status.FULL:
-                self.remove(reply)  # an earlier part may have given it a slot
+            if result.status != Status.OK:
                 refused.append(reply)
-                self._admit_after = now + FULL_RETRY_S
+                if result.status == Status.FULL:
+                    self._admit_after = now + FULL_RETRY_S
             elif (text := reply.advance(result.sampled, result.proposed)) or reply.finish:
                 news.append((reply, text))
                 if reply.finish:
                     self.remove(reply)
-        self.waiting.extendleft(reversed(refused))
+        self._requeue(refused)
         return news
 
     def rewind(self, batch: Batch) -> None:
         """After a failed step, when the parts' caches may disagree: its replies prefill again."""
-        for reply in batch.replies:
-            reply.cached = 0
-        if batch.replies:  # releases alone are not retried; if Triton is up, their slots expire
+        self._requeue([reply for reply in batch.replies if reply in self.running])
+        if batch.replies or not self._failing:  # releases alone get one more try; after that their slots expire
             self._to_release += batch.step.sequences[len(batch.replies) :, Field.ID].tolist()
+        self._failing = True
+
+    def _requeue(self, replies: list[Reply]) -> None:
+        """Put replies first in line to prefill again. Some of the parts may still hold their slots."""
+        for reply in reversed(replies):
+            self.remove(reply)
+            reply.cached = 0
+            self.waiting.appendleft(reply)
 
     def _step(self) -> Step:
+        # A reply that is running again needs no release: its prefill replaces what it held.
+        self._to_release = list(set(self._to_release) - {reply.id for reply in self.running})
         sequences = np.zeros((len(self.running) + len(self._to_release), len(Field)), np.int64)
         knobs = np.zeros((len(sequences), len(Knob)))
         tokens: list[Row] = []

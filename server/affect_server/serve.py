@@ -14,24 +14,23 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from affect.v1 import affect_service_pb2 as pb
 from affect.v1 import affect_service_pb2_grpc as pb_grpc
 from affect_server.engine import Engine
 from affect_server.errors import AffectError
-from affect_server.flags import flag
+from affect_server.flags import environment_without_flags, flag
 from affect_server.launcher import EmbeddedTriton, embedded_triton, find_wheel
+from affect_server.monitor import SERVICE, Monitor
 from affect_server.release import Release
-from affect_server.reply import Request, Sampling
 from affect_server.repository import Repository
 from affect_server.scheduler import Limits, Scheduler
 from affect_server.service import AffectService
 from affect_server.triton import PinnedEnsemble, Triton
 
-SERVICE = pb.DESCRIPTOR.services_by_name["AffectService"].full_name
 DRAIN_S = 10
+MAX_MESSAGE_BYTES = 16 * 2**20
 TRITON_START_S = 30
 logger = logging.getLogger(__name__)
 
@@ -61,7 +60,8 @@ async def _serve(settings: ServeSettings) -> None:
     """Start up and then wait. A signal or a dead worker ends that, and the stack unwinds in reverse order."""
     stop: asyncio.Future[None] = asyncio.Future()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, stop.cancel)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, stop.cancel)
     async with contextlib.AsyncExitStack() as stack:
         starting = asyncio.create_task(_start(settings, stack, stop))
         await asyncio.wait([starting, stop], return_when=asyncio.FIRST_COMPLETED)
@@ -119,19 +119,16 @@ async def _start(settings: ServeSettings, stack: contextlib.AsyncExitStack, stop
     engine = Engine(Scheduler(settings, release.encoder.max_condition_tokens(settings.max_output_tokens)), ensemble)
     stack.push_async_callback(asyncio.wait, [watch(engine.run())], timeout=DRAIN_S)
     stack.callback(engine.close)
-    # Triton calls a model ready even if it cannot answer, so only an inference shows that it can.
-    probe = Request(release.encoder.prompt([release.encoder.encode("a")[:1]]), Sampling(seed=0, max_tokens=1))
-    async for _ in engine.generate(release.start(probe)):
-        pass
+    monitor = Monitor(engine, release)
+    await monitor.probe()
+    stack.callback(watch(monitor.run(fatal=embedded is not None)).cancel)
 
-    checks = health.aio.HealthServicer()
-    await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     pb_grpc.add_AffectServiceServicer_to_server(AffectService(engine, release, settings), server)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    health_pb2_grpc.add_HealthServicer_to_server(monitor.health, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     await server.start()
     stack.push_async_callback(server.stop, DRAIN_S)
-    stack.push_async_callback(checks.enter_graceful_shutdown)
+    stack.push_async_callback(monitor.health.enter_graceful_shutdown)
     versions = ", ".join(f"{part} {version}" for part, version in release.versions.items())
     print(f"Triton at {triton.address} has {versions}; its admin secret is in {secret_place}")
     print(f"affectserve is ready at {address}", flush=True)
@@ -148,7 +145,8 @@ def _bind(settings: ServeSettings) -> tuple[grpc.aio.Server, str]:
             "add --allow-unauthenticated if that is meant"
         )
     name = f"[{host}]" if host.version == 6 else str(host)
-    server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])  # or a second server would silently share the port
+    # With so_reuseport, a second server would silently share the port.
+    server = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)])
     try:
         return server, f"{name}:{server.add_insecure_port(f'{name}:{settings.port}')}"
     except RuntimeError as error:
@@ -173,7 +171,9 @@ async def _export_shipped(repository: Repository) -> None:
         repository.root,
     )
     command = ["-m", "affect_server", "export", "--only-missing", f"--repository={repository.root}"]
-    process = await asyncio.create_subprocess_exec(sys.executable, *command, start_new_session=True)
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, *command, env=environment_without_flags(), start_new_session=True
+    )
     try:
         if await process.wait():
             raise AffectError("the export failed, for the reason above")

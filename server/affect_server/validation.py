@@ -21,6 +21,8 @@ def validate(message: pb.GenerateRequest | pb.StreamGenerateRequest, encoder: Pr
     content = _tokens("content", message.content, encoder, limits.max_output_tokens)
     if message.require_content and not content:
         raise InvalidRequestError("require_content needs content of at least 1 word; got none")
+    if message.require_content and message.content.rstrip().endswith("\ufffd"):  # a stream would hold it back
+        raise InvalidRequestError("required content cannot end in U+FFFD, which marks a broken character")
     if message.require_content and len(content) > sampling.max_tokens:
         raise InvalidRequestError(
             f"required content must fit in sampling.max_tokens, {sampling.max_tokens}; got {len(content)} tokens"

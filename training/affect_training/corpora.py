@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -23,7 +24,7 @@ def read_text(path: Path) -> str:
             return str(file.read())
     except UnicodeDecodeError as error:
         raise AffectError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise AffectError(f"cannot read {path}: {error}") from error
 
 
@@ -52,23 +53,21 @@ def half_of(dialogues: Sequence[Dialogue], half: Half) -> list[Dialogue]:
 def read_goemotions(path: Path, label_count: int) -> list[tuple[str, list[int]]]:
     """Texts with their label ids, from the published TSV."""
     rows = []
-    for number, line in _lines(read_text(path)):
-        text, _, rest = line.partition("\t")
-        ids = [part.strip() for part in rest.partition("\t")[0].strip('"').split(",")]
-        if not all(part.isdecimal() and int(part) < label_count for part in ids):
-            raise AffectError(f"{path}, line {number}: expected text, a tab, and label ids below {label_count}")
-        rows.append((text.strip(), [int(part) for part in ids]))
+    table = csv.reader(io.StringIO(read_text(path)), delimiter="\t")
+    for text, labels, *_ in ([*row, ""] for row in table if any(cell.strip() for cell in row)):
+        ids = [part.strip() for part in labels.split(",")]
+        if not text.strip() or not all(part.isdecimal() and int(part) < label_count for part in ids):
+            raise AffectError(f"{path}, line {table.line_num}: expected text, a tab, and label ids below {label_count}")
+        rows.append((" ".join(text.split()), [int(part) for part in ids]))
     if not rows:
         raise AffectError(f"{path} is empty")
     return rows
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-
-
 def _json_lines(text: str) -> Iterator[list[str]]:
-    for number, line in _lines(text):
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
@@ -82,7 +81,7 @@ def _json_lines(text: str) -> Iterator[list[str]]:
 
 def _topical_chat(text: str) -> Iterator[list[str]]:
     try:
-        yield from ([str(turn["message"]) for turn in chat["content"]] for chat in json.loads(text).values())
+        yield from ([turn["message"].strip() for turn in chat["content"]] for chat in json.loads(text).values())
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError('expected Topical-Chat\'s form, {id: {"content": [{"message": ...}]}}') from error
 

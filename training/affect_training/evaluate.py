@@ -47,6 +47,8 @@ def evaluate(settings: EvaluateSettings) -> None:
         raise AffectError(
             f"the {settings.half} half of {settings.data} has {len(dialogues)} dialogues; it needs at least 2"
         )
+    if settings.out:
+        settings.out.touch()  # fail now, not after the run
     judge = EmotionClassifier.load(settings.judge)
     calls = _calls(dialogues, settings.count, random.Random(settings.seed))
     replies = asyncio.run(_replies(settings.server, calls))

@@ -1,6 +1,7 @@
 """The training loop that every stage shares: seeded, resumable, with progress shown."""
 
 import dataclasses
+import hashlib
 import json
 import random
 import time
@@ -25,6 +26,9 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 class RunSettings:
     out: Path = flag("folder for the result; an interrupted run resumes from it")
     seed: int = flag("seed for weights and data order", 0)
+
+    def __post_init__(self) -> None:
+        self.out.mkdir(parents=True, exist_ok=True)  # now, so that a wrong path does not cost the preparation
 
 
 def compute_dtype() -> torch.dtype:
@@ -67,14 +71,14 @@ def fit(
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
     peaks = [group["lr"] for group in optimizer.param_groups]
     trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
-    recipe = json.dumps(dataclasses.asdict(settings) | {"out": None}, default=str)
-    settings.out.mkdir(parents=True, exist_ok=True)
+    recipe = json.dumps(dataclasses.asdict(settings) | {"out": None}, default=_digest)
     path, first = settings.out / "resume.pt", 0
     if path.exists():
         state = torch.load(path, map_location=DEVICE, weights_only=True)
         if state["recipe"] != recipe:
             raise AffectError(
-                f"{settings.out} holds a run with other settings; choose another --out. It had {state['recipe']}"
+                f"{settings.out} holds a run with other settings or inputs; choose another --out. "
+                f"It had {state['recipe']}"
             )
         model.load_state_dict(state["weights"], strict=False)
         optimizer.load_state_dict(state["optimizer"])
@@ -110,3 +114,11 @@ def fit(
             path.with_suffix(".tmp").replace(path)
             saved_at = time.monotonic()
     model.eval()
+
+
+def _digest(path: Path) -> str:
+    """An input file, or the weights in an input folder, by content: a run must not resume on other inputs."""
+    digest = hashlib.sha256()
+    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]

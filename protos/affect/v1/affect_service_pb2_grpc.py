@@ -30,6 +30,7 @@ class AffectServiceStub:
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
     """
 
     def __init__(self, channel):
@@ -55,6 +56,7 @@ class AffectServiceServicer:
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
     """
 
     def Generate(self, request, context):
@@ -97,6 +99,7 @@ class AffectService:
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
     """
 
     @staticmethod

@@ -31,6 +31,7 @@ class AffectServiceStub:
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
     """
 
     @_typing.overload
@@ -48,6 +49,7 @@ class AffectServiceAsyncStub(AffectServiceStub):
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -61,6 +63,7 @@ class AffectServiceServicer(metaclass=_abc_1.ABCMeta):
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
     """
 
     @_abc_1.abstractmethod

@@ -6,6 +6,7 @@ A graph takes packed `tokens` (and `states`, unless it embeds the tokens itself)
 """
 
 import mmap
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 from affect_server.backend.session import open_session
 from affect_server.repository import Manifest
 
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # named in `mmap` from Python 3.13
 MAX_PADDING = 2  # a run is split in two rather than padded to more than this many times its tokens
 FREE_PADDING = 192  # rows of padding that cost less than reading the weights a second time
 
@@ -50,7 +52,7 @@ class CachedGraph:
 
     def allocate(self, slot_count: int, slot_length: int) -> None:
         """Replace the cache. It is a plain mapping, so a page takes memory only once a token reaches it."""
-        memory = mmap.mmap(-1, slot_count * slot_length * self.token_bytes, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, slot_count * slot_length * self.token_bytes, mmap.MAP_PRIVATE | MAP_NORESERVE)
         shape = (-1, slot_count, self._manifest.head_count, slot_length, self._manifest.head_size)
         self._cache = np.frombuffer(memory, self._cache.dtype).reshape(shape)
         self._bound = range(0)

@@ -58,7 +58,8 @@ class Part:
     ) -> tuple[list[Chunk], list[Chunk], dict[int, int]]:
         """Conditions to run apart, the other chunks, and the row of `sequences` that each slot serves."""
         now, mode, table = time.monotonic(), self.manifest.condition, sequences.tolist()
-        self._fit_cache(max(f[Field.MAX_DIALOGUE] + (mode == "prefix") * f[Field.MAX_CONDITION] for f in table))
+        limits = [max(fields[column] for fields in table) for column in (Field.MAX_DIALOGUE, Field.MAX_CONDITION)]
+        self._fit_cache(sum(limits) if mode == "prefix" else max(limits))
         self.slots.expire(now)
         for fields in table:  # first, so that the step's new sequences can have these slots
             if not fields[Field.TOKEN_COUNT] or fields[Field.STATUS] != Status.OK:

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEER := build/openvino-gpt2-medium
+
+.PHONY: install run test lint protos lock bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 12) else "affectserve needs Python 3.11 or 3.12: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+run: install
+	$(BIN)/affectserve serve
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/buf lint protos
+
+protos: install
+	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=protos --grpc_python_out=protos \
+		--plugin=$(BIN)/protoc-gen-mypy --mypy_out=protos \
+		--plugin=$(BIN)/protoc-gen-mypy_grpc --mypy_grpc_out=protos protos/affect/v1/*.proto
+
+lock:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
+
+bench: install $(PEER)/openvino_model.xml
+	$(BIN)/affectserve bench
+
+# OpenVINO's own converter needs an older transformers, so it gets an environment of its own.
+# It does not use torchvision, which fails to import beside a CPU build of torch.
+$(PEER)/openvino_model.xml:
+	$(PYTHON) -m venv build/converter
+	build/converter/bin/pip install torch==2.13.0 optimum-intel==2.4.0 nncf==3.4.0 openvino==2026.4.1
+	build/converter/bin/pip uninstall --yes torchvision
+	build/converter/bin/optimum-cli export openvino --model openai-community/gpt2-medium \
+		--task text-generation-with-past --weight-format int8 $(PEER)
+	rm -r build/converter
