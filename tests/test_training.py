@@ -6,13 +6,14 @@ from safetensors.torch import load_file
 
 import tiny
 from affect_server.cli import main
+from affect_server.prompt import Prompt
 from affect_training import checkpoint as checkpoints
-from affect_training import loop
+from affect_training import emphasis, loop
 from affect_training.adversaries import Adversaries
 from affect_training.classifier import EmotionClassifier
 from affect_training.eccrg import Batch, Eccrg
 from affect_training.emotions import CLASSES
-from affect_training.evaluate import works_in
+from affect_training.evaluate import loops, works_in
 
 CPU = torch.device("cpu")
 ADVERSARIAL = "--semantic-adversarial-weight", 1, "--emotion-adversarial-weight", 1
@@ -105,3 +106,17 @@ def test_a_phrase_counts_only_as_whole_words_in_a_longer_reply():
     assert works_in("a red car", "I saw A red car!")
     assert not works_in("a red car", "A red car!")
     assert not works_in("a red car", "I saw a red carpet")
+
+
+def test_a_loop_needs_three_rounds():
+    assert loops("lol lol lol lol lol")
+    assert not loops("I like it, I like it a lot")
+
+
+def test_emphasis_goes_to_the_first_token_that_shows_the_emotion():
+    happy, sad, plain = 1, 2, 3
+    evidence = emphasis.emotion_evidence([[(plain, happy)] * 500, [(plain, sad)] * 500], 4)
+    reply = (plain, happy, happy)
+    batch = Batch.of([Prompt((0, 0), emotion=1), Prompt((0, 0))], [reply[:-1]] * 2, CPU)
+    weights = emphasis.emotion_weights(batch.reply, torch.tensor(reply * 2), evidence, power=1)
+    assert weights.tolist() == pytest.approx([1, 2, 1, 1, 1, 1], abs=0.05)

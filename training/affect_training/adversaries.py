@@ -52,7 +52,8 @@ class Adversaries(nn.Module):
             return torch.func.functional_call(network, weights, (fake, reply))
 
         return {
-            "semantic": functional.softplus(-frozen(self.semantic)).mean(),
+            # log(1 - D), as in the paper. The usual -log D ruins the replies, since soft outputs are easy to spot.
+            "semantic": -functional.softplus(frozen(self.semantic)).mean(),
             "emotional": emotion_loss(frozen(self.emotional)),
             "discriminators": functional.softplus(-self.semantic(real, reply)).mean()
             + functional.softplus(self.semantic(fake.detach(), reply)).mean()

@@ -29,12 +29,12 @@ class EccLayerSettings(DialogueSettings):
     language_model: Path = flag("checkpoint from stage 1")
     labeller: Path = flag("emotion classifier that labels the replies")
     split: int | None = flag("blocks in LM_A (default: a quarter of them)", None, low=1)
-    max_pairs: int = flag("most replies to label and draw from", 160_000, low=1)
+    max_pairs: int = flag("most replies to label and draw from", 135_000, low=1)
     min_confidence: float = flag("least probability at which a label is used", 0.7, low=0, high=1)
-    steps: int = flag("optimiser steps", 2000, low=1)
+    steps: int = flag("optimiser steps", 1200, low=1)
     batch_size: int = flag("replies in a step", 32, low=1)
     learning_rate: float = flag("peak learning rate of the matrices; embeddings get 20 times as much", 3e-4, low=0)
-    swapped_share: float = flag("share of conditioned replies that get another's context", 0.25, low=0, high=1)
+    swapped_share: float = flag("share of conditioned replies that get another's context", 0.15, low=0, high=1)
     emotion_emphasis: float = flag("how much more the tokens that show the emotion count; 0 is no more", 1.0, low=0)
     content_emphasis: float = flag(
         "how many times more it counts to start the content, and not to end before", 4.0, low=0

@@ -15,6 +15,7 @@ from affect_training.eccrg import Segment
 
 PRIOR_COUNT = 20  # a token seen much less often than this is taken to say nothing of emotion
 MAX_WEIGHT = 12
+LATE_TOKENS = 8
 
 
 def emotion_evidence(replies_by_emotion: Sequence[Sequence[Sequence[int]]], vocabulary_size: int) -> Tensor:
@@ -46,7 +47,9 @@ def emotion_weights(reply: Segment, targets: Tensor, evidence: Tensor, power: fl
 
 
 def starts_content(reply: Segment, targets: Tensor) -> Tensor:
-    return (reply.rows[:, Column.ROLE] == Role.PENDING) & (targets == reply.rows[:, Column.CUE])
+    """0 except where the target begins the content. A late start counts more, or replies would ramble on without it."""
+    starts = (reply.rows[:, Column.ROLE] == Role.PENDING) & (targets == reply.rows[:, Column.CUE])
+    return starts * (1 + reply.places % reply.mask.shape[1] / LATE_TOKENS)
 
 
 def owes_content(reply: Segment) -> Tensor:

@@ -68,6 +68,10 @@ def evaluate(settings: EvaluateSettings) -> None:
             for name in EMOTIONS
         },
         "phrase_in_a_longer_reply": _rate([works_in(row["content"], row["reply"]) for row in phrased]),
+        "loops": {
+            name: _rate([loops(row["reply"]) for row in test])["rate"]
+            for name, test in (("emotion", emotional), ("phrase", phrased))
+        },
         "dist_2": round(len(set(pairs)) / max(len(pairs), 1), 3),
         "mean_words": round(sum(len(words(row["reply"])) for row in rows) / len(rows), 1),
     }
@@ -76,6 +80,12 @@ def evaluate(settings: EvaluateSettings) -> None:
 
 def words(text: str) -> list[str]:
     return re.findall(r"\w+(?:'\w+)*", text.lower().replace("\u2019", "'"))
+
+
+def loops(reply: str) -> bool:
+    """Whether some three words in a row come three times."""
+    said = words(reply)
+    return any(count >= 3 for count in Counter(zip(said, said[1:], said[2:], strict=False)).values())
 
 
 def works_in(phrase: str, reply: str) -> bool:

@@ -51,7 +51,7 @@ class LanguageModelSettings(DialogueSettings):
     base_model: str = flag("a GPT-2 on the Hugging Face hub or in a folder", "openai-community/gpt2-medium")
     revision: str = flag("its revision; the checkpoint records the commit", "main")
     lora_rank: int = flag("rank of the adapters; 0 tunes every weight", 8, low=0)
-    steps: int = flag("optimiser steps", 600, low=1)
+    steps: int = flag("optimiser steps", 320, low=1)
     batch_size: int = flag("dialogues in a step", 12, low=1)
     max_tokens: int = flag("most tokens taken from one dialogue", 128, low=8, high=1024)
     learning_rate: float | None = flag(
