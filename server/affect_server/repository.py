@@ -1,24 +1,27 @@
 """The Triton model repository on disk: version folders, their manifests, and our state beside them."""
 
 import dataclasses
-import json
 import os
 import secrets
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from affect_server.errors import AffectError
+from affect_server.records import Record
 
-FORMAT_VERSION = 1
 PARTS = ("lm_a", "ecc_layer", "lm_b")
 ENSEMBLE = "eccrg"
 
 
 @dataclass(frozen=True)
-class Manifest:
+class Manifest(Record):
     """What a version folder says about itself."""
+
+    FILE = "manifest.json"
+    KIND = "model version"
+    FORMAT_VERSION = 1
 
     model: str
     base_model: str
@@ -35,22 +38,6 @@ class Manifest:
     shortlist: list[int] = dataclasses.field(default_factory=list)  # the tokens its drafter can guess, if it has one
     emotions: dict[str, str] = dataclasses.field(default_factory=dict)
     parity: dict[str, float] = dataclasses.field(default_factory=dict)
-    format_version: int = FORMAT_VERSION
-
-    def save(self, folder: Path) -> None:
-        (folder / "manifest.json").write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n")
-
-    @classmethod
-    def load(cls, folder: Path) -> "Manifest":
-        try:
-            fields: dict[str, Any] = json.loads((folder / "manifest.json").read_text(encoding="utf-8-sig"))
-            if fields["format_version"] != FORMAT_VERSION:
-                raise AffectError(
-                    f"{folder} has version format {fields['format_version']}; this release reads {FORMAT_VERSION}"
-                )
-            return cls(**fields)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise AffectError(f"{folder} is not a model version: cannot read manifest.json ({error})") from error
 
 
 class Repository:

@@ -24,17 +24,21 @@ from transformers import AutoConfig, AutoTokenizer, GPT2LMHeadModel
 
 from affect_server.errors import AffectError
 from affect_server.prompt import PromptEncoder
+from affect_server.records import Record
 from affect_training.drafter import Drafter
 from affect_training.eccrg import Eccrg
 
-FORMAT_VERSION = 1
 LANGUAGE_MODEL = "language_model.safetensors"
 ECC_LAYER = "ecc_layer.safetensors"
 DRAFTER = "drafter.safetensors"
 
 
 @dataclass(frozen=True)
-class CheckpointConfig:
+class CheckpointConfig(Record):
+    FILE = "config.json"
+    KIND = "checkpoint"
+    FORMAT_VERSION = 1
+
     base_model: str
     revision: str | None
     lora_rank: int  # 0 after full tuning
@@ -43,22 +47,6 @@ class CheckpointConfig:
     shortlist_size: int = 0  # the drafter's; 0 until stage 3 has run
     emotions: dict[str, str] = dataclasses.field(default_factory=dict)
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # each stage's settings, for the record
-    format_version: int = FORMAT_VERSION
-
-    def save(self, folder: Path) -> None:
-        (folder / "config.json").write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n")
-
-    @classmethod
-    def load(cls, folder: Path) -> "CheckpointConfig":
-        try:
-            fields = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-            if fields["format_version"] != FORMAT_VERSION:
-                raise AffectError(
-                    f"{folder} has checkpoint format {fields['format_version']}; this release reads {FORMAT_VERSION}"
-                )
-            return cls(**fields)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise AffectError(f"{folder} is not a checkpoint: cannot read config.json ({error})") from error
 
 
 def record_of(settings: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ DEPTH = 2  # guesses in a row that training follows, so that the drafter learns 
 class DrafterSettings(RunSettings):
     ecc_layer: Path = flag("stage 2's --out, with its states folder")
     shortlist: int = flag("number of commonest tokens that can be guessed", 2048, low=1)
-    steps: int = flag("optimiser steps", 4000, low=1)
+    steps: int = flag("optimiser steps", 3500, low=1)
     batch_size: int = flag("positions in a step", 512, low=1)
     learning_rate: float = flag("peak learning rate", 2e-3, low=0)
 

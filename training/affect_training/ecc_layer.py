@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from affect_server.errors import AffectError
 from affect_server.flags import flag
 from affect_server.prompt import Column, PromptEncoder, Role
-from affect_training import checkpoint, emphasis
+from affect_training import checkpoint
 from affect_training.adversaries import Adversaries
 from affect_training.drafting import keep_states
 from affect_training.eccrg import Eccrg
 from affect_training.emotions import SENTENCES
+from affect_training.emphasis import Emphasis, emotion_evidence
 from affect_training.examples import Example, batch_of, confident_pools, draw_examples, label, usable_pairs
 from affect_training.language_model import DialogueSettings, lower_frozen_precision
 from affect_training.loop import DEVICE, autocast, fit, length_batches
@@ -63,6 +64,7 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
     if config.split >= blocks:
         raise AffectError(f"--split must be below the model's {blocks} blocks; got {config.split}")
     examples, evidence = _examples(settings, encoder, gpt2.config.vocab_size)
+    emphasis = Emphasis(evidence, settings.emotion_emphasis, settings.content_emphasis, encoder.separator)
     batches = length_batches(
         examples, lambda example: len(example.prompt.context), settings.batch_size, settings.steps, settings.seed
     )
@@ -80,17 +82,9 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
         final = model.final_states(batch)
         keep_states(settings.out, step, final, targets)
         logits = model.head(final)
-        log_probabilities = logits.float().log_softmax(-1)
-        chosen, ending = log_probabilities.gather(
-            1, torch.stack([targets, torch.full_like(targets, encoder.separator)], 1)
-        ).unbind(1)
-        weights = emphasis.emotion_weights(batch.reply, targets, evidence, settings.emotion_emphasis)
-        weights = weights + settings.content_emphasis * emphasis.starts_content(batch.reply, targets)
-        surprisal = (
-            -weights * chosen + 4 * settings.content_emphasis * emphasis.owes_content(batch.reply) * ending.exp()
-        )
+        surprisal = emphasis.token_losses(batch.reply, logits, targets)
 
-        # A reply with both conditions counts half to each loss. With weights of 1, the sum is the mean over tokens.
+        # A reply with both conditions counts half to each loss. With weights of 1, they add up to the tokens' mean.
         content = (batch.reply.rows[:, Column.ROLE] != Role.FREE).float()
         emotion = (batch.reply.rows[:, Column.EMOTION] > 0).float()
         shares = {
@@ -135,7 +129,7 @@ def _examples(settings: EccLayerSettings, encoder: PromptEncoder, vocabulary_siz
     print(f"{len(pairs)} replies; confident labels:", ", ".join(f"{name} {len(pool)}" for name, pool in pools.items()))
     examples = draw_examples(pairs, pools, encoder, settings.steps * settings.batch_size, settings.swapped_share, rng)
     replies = [[encoder.encode(pair[-1]) for pair in pool] for pool in pools.values()]
-    return examples, emphasis.emotion_evidence(replies, vocabulary_size).to(DEVICE)
+    return examples, emotion_evidence(replies, vocabulary_size).to(DEVICE)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ model favour it w times, so the weights below both speed up learning and strengt
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from affect_training.eccrg import Segment
 PRIOR_COUNT = 20  # a token seen much less often than this is taken to say nothing of emotion
 MAX_WEIGHT = 12
 LATE_TOKENS = 8
+EARLY_END_PENALTY = 4
 
 
 def emotion_evidence(replies_by_emotion: Sequence[Sequence[Sequence[int]]], vocabulary_size: int) -> Tensor:
@@ -46,11 +48,20 @@ def emotion_weights(reply: Segment, targets: Tensor, evidence: Tensor, power: fl
     return (power * gain).exp().clamp(max=MAX_WEIGHT)
 
 
-def starts_content(reply: Segment, targets: Tensor) -> Tensor:
-    """0 except where the target begins the content. A late start counts more, or replies would ramble on without it."""
-    starts = (reply.rows[:, Column.ROLE] == Role.PENDING) & (targets == reply.rows[:, Column.CUE])
-    return starts * (1 + reply.places % reply.mask.shape[1] / LATE_TOKENS)
+@dataclass(frozen=True)
+class Emphasis:
+    evidence: Tensor
+    emotion: float
+    content: float
+    end_token: int
 
-
-def owes_content(reply: Segment) -> Tensor:
-    return (reply.rows[:, Column.ROLE] == Role.PENDING) | (reply.rows[:, Column.ROLE] == Role.SAYING)
+    def token_losses(self, reply: Segment, logits: Tensor, targets: Tensor) -> Tensor:
+        """Each target's weighted surprisal, plus a penalty for any chance of ending while content is owed."""
+        pairs = torch.stack([targets, torch.full_like(targets, self.end_token)], 1)
+        chosen, ending = logits.float().log_softmax(-1).gather(1, pairs).unbind(1)
+        role = reply.rows[:, Column.ROLE]
+        starts = (role == Role.PENDING) & (targets == reply.rows[:, Column.CUE])
+        lateness = 1 + reply.places % reply.mask.shape[1] / LATE_TOKENS  # or a reply would ramble on without starting
+        weights = emotion_weights(reply, targets, self.evidence, self.emotion) + self.content * starts * lateness
+        owed = (role == Role.PENDING) | (role == Role.SAYING)
+        return -weights * chosen + EARLY_END_PENALTY * self.content * owed * ending.exp()
