@@ -24,7 +24,7 @@ class Limits:
         "prompt tokens that start in one step, which bounds the pause in running streams", 1280, low=1
     )
     draft_tokens: int = flag(
-        "guessed tokens that a step checks, shared among its replies; 0 turns drafts off", 8, low=0
+        "guessed tokens that a step checks, shared among its replies but at least 1 each; 0 is none", 16, low=0
     )
 
 
@@ -108,7 +108,8 @@ class Scheduler:
         sequences = np.zeros((len(self.running) + len(self._to_release), len(Field)), np.int64)
         knobs = np.zeros((len(sequences), len(Knob)))
         tokens: list[Row] = []
-        max_drafts = min(self._limits.draft_tokens // max(len(self.running), 1), MAX_DRAFTS)
+        budget = self._limits.draft_tokens
+        max_drafts = min(max(budget // max(len(self.running), 1), 1), MAX_DRAFTS, budget)
         for at, reply in enumerate(self.running):
             (rows, draft_count), sampling = reply.next_rows(max_drafts), reply.request.sampling
             place = (

@@ -69,8 +69,7 @@ class CachedGraph:
 
     def _run_group(self, group: list[Chunk], tokens: NDArray[np.int32], states: NDArray[np.float32] | None) -> Outputs:
         slots = range(group[0].slot, group[-1].slot + 1)
-        # At least 2: on many cores, attention splits a lone query's sum among threads, which rounds differently.
-        longest = max(2, *(chunk.length for chunk in group))
+        longest = max(chunk.length for chunk in group)
         counts, last_positions = [0] * len(slots), [0] * len(slots)  # a slot with no chunk stays idle
         rows: list[int] = []
         places: list[int] = []

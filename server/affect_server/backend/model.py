@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ class TritonPythonModel:
         folder = Path(arguments["model_repository"]) / arguments["model_version"]
         self._part = Part(folder, settings)
         self._chooser = Chooser(folder, self._part) if self._part.gives_logits else None
+        if not settings.thread_count:
+            # ONNX Runtime has pinned a worker to each core but the first. Keep this thread from waking on one of them.
+            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         gc.freeze()  # the stub may collect after a call; spare it the objects that live for good
 
     def execute(self, requests: list[Any]) -> list[Any]:

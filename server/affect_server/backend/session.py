@@ -1,11 +1,14 @@
 """Opens an ONNX Runtime session with the options that every graph here needs."""
 
+import os
 from pathlib import Path
 
 import onnxruntime
 
 
 def open_session(path: Path, thread_count: int) -> onnxruntime.InferenceSession:
+    # The tiled attention kernel is slower at these lengths, and on many cores its rounding would depend on the batch.
+    os.environ["ORT_GQA_DISABLE_FLASH_ATTENTION"] = "1"
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count
     # Each part has its own process; threads that spin on after a run would steal the next part's cores.
