@@ -41,6 +41,6 @@ class Monitor:
                     raise
             await asyncio.sleep(PROBE_AGAIN_S)
 
-    async def _report(self, status: "health_pb2.HealthCheckResponse.ServingStatus.ValueType") -> None:
+    async def _report(self, status: health_pb2.HealthCheckResponse.ServingStatus) -> None:
         for name in (health.OVERALL_HEALTH, SERVICE):
             await self.health.set(name, status)
