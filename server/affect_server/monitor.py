@@ -25,7 +25,7 @@ class Monitor:
         encoder = self._release.encoder
         request = Request(encoder.prompt([encoder.encode("a")[:1]]), Sampling(seed=0, max_tokens=1))
         async for _ in self._engine.generate(self._release.start(request)):
-            await self._report(health_pb2.HealthCheckResponse.SERVING)
+            await self._report(serving=True)
 
     async def run(self, fatal: bool) -> None:
         """Probe whenever a reply has failed. If the probe fails too, raise if `fatal`, or else wait for Triton."""
@@ -36,11 +36,12 @@ class Monitor:
             except OverloadedError:
                 pass
             except BackendError:
-                await self._report(health_pb2.HealthCheckResponse.NOT_SERVING)
+                await self._report(serving=False)
                 if fatal:
                     raise
             await asyncio.sleep(PROBE_AGAIN_S)
 
-    async def _report(self, status: health_pb2.HealthCheckResponse.ServingStatus) -> None:
+    async def _report(self, serving: bool) -> None:
+        status = health_pb2.HealthCheckResponse.SERVING if serving else health_pb2.HealthCheckResponse.NOT_SERVING
         for name in (health.OVERALL_HEALTH, SERVICE):
             await self.health.set(name, status)
