@@ -36,7 +36,7 @@ SHIPPED = Path(__file__).parent / "weights" / "eccrg"
 class ExportSettings:
     checkpoint: Path | None = flag("checkpoint folder (default: the shipped weights)", None)
     repository: Path = flag("Triton model repository", Path("model_repository"))
-    precision: Precision = flag("int8 is about three times as fast on a CPU", "int8")
+    precision: Precision = flag("type of the weights and the KV cache", "int8")
     models: tuple[Literal["lm_a", "ecc_layer", "lm_b"], ...] = flag("the parts to add (default: all three)", ())
     only_missing: bool = flag("add only the parts that have no version yet", False)
     parity_data: Path | None = flag("dialogue file for the parity gate (default: built-in dialogues)", None)
@@ -55,8 +55,10 @@ def export(settings: ExportSettings) -> None:
             return
         shutil.rmtree(staging, ignore_errors=True)  # left by an export that was killed
         try:
-            _check_partners(repository, wanted, checkpoint.backbone_fingerprint(settings.checkpoint or SHIPPED))
-            parity = _stage(settings, staging)
+            source = settings.checkpoint or SHIPPED
+            backbone = checkpoint.backbone_fingerprint(source)
+            _check_partners(repository, wanted, backbone)
+            parity = _stage(settings, source, backbone, staging)
             for part in dict.fromkeys(wanted):
                 folder = repository.folder(part, max(repository.versions(part), default=0) + 1)
                 _flush(staging / part)
@@ -75,9 +77,8 @@ def _check_partners(repository: Repository, wanted: list[str], backbone: str) ->
             )
 
 
-def _stage(settings: ExportSettings, staging: Path) -> dict[str, float]:
+def _stage(settings: ExportSettings, source: Path, backbone: str, staging: Path) -> dict[str, float]:
     """Write all three parts, since the gate needs them all, and return its figures."""
-    source = settings.checkpoint or SHIPPED
     config = checkpoint.CheckpointConfig.load(source)
     with tqdm(
         total=len(PARTS) + 3, desc=f"loading {config.base_model}", bar_format="export {n}/{total} [{elapsed}] {desc}"
@@ -93,7 +94,7 @@ def _stage(settings: ExportSettings, staging: Path) -> dict[str, float]:
         examples = gate_examples(encoder, model.gpt2.wpe.num_embeddings, settings.parity_data)
         begin("calibrating")
         spreads = measure_spreads(model, calibration_examples(encoder, model.gpt2.wpe.num_embeddings))
-        manifests = _manifests(model, config, encoder, checkpoint.backbone_fingerprint(source), settings.precision)
+        manifests = _manifests(model, config, encoder, backbone, settings.precision)
         for part, build in zip(PARTS, (graphs.lm_a, graphs.ecc_layer, graphs.lm_b), strict=True):
             begin(f"writing {part}")
             (staging / part).mkdir(parents=True)

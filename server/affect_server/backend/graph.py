@@ -61,7 +61,9 @@ class CachedGraph:
         self, chunks: Sequence[Chunk], tokens: NDArray[np.int32], states: NDArray[np.float32] | None
     ) -> Iterator[tuple[Chunk, Outputs]]:
         """Each chunk with its outputs."""
-        for group in _groups(chunks, self._cache.shape[-2] if chunks else 0):
+        if not chunks:
+            return
+        for group in _groups(chunks, self._cache.shape[3]):
             outputs, at = self._run_group(group, tokens, states), 0
             for chunk in group:
                 yield chunk, {name: rows[at : at + chunk.wanted] for name, rows in outputs.items()}
@@ -113,11 +115,7 @@ class CachedGraph:
 def _groups(chunks: Sequence[Chunk], slot_length: int) -> Iterator[list[Chunk]]:
     """Chunks to run together, in slot order: all of them if that pads little, else decode and prefill apart."""
     ordered = sorted(chunks)
-    if (
-        ordered
-        and _pads_little(ordered)
-        and max(c.past for c in ordered) + max(c.length for c in ordered) <= slot_length
-    ):
+    if _pads_little(ordered) and max(c.past for c in ordered) + max(c.length for c in ordered) <= slot_length:
         yield ordered
         return
     if decoding := [chunk for chunk in ordered if chunk.past]:
