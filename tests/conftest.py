@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 import tiny
+import tiny_rdr
 from affect_loadtest.local import local_service
 from affect_server.client import Client
 from affect_server.prompt import PromptEncoder
@@ -41,9 +42,20 @@ def checkpoint(inputs, language_model, labeller):
 
 
 @pytest.fixture(scope="session")
-def exported(checkpoint, tmp_path_factory):
+def components(tmp_path_factory):
+    """A folder with the retrieval flow's inputs and checkpoints."""
+    folder = tmp_path_factory.mktemp("components")
+    tiny_rdr.train_all(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def exported(checkpoint, components, tmp_path_factory):
+    """Both flows. Version 1 of the retriever has the starter bank, and version 2 the toy one."""
     folder = tmp_path_factory.mktemp("exported")
     tiny.run("export", "--checkpoint", checkpoint, "--repository", folder)
+    tiny_rdr.export_all(components, folder)
+    tiny.run("index", tiny_rdr.write_bank(components / "bank.csv"), "--repository", folder)
     return folder
 
 

@@ -1,13 +1,29 @@
 import json
 import shutil
 
+import grpc
+import numpy as np
 import pytest
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
 
 import tiny
+import tiny_rdr
 from affect_export.layers import Affine
+from affect_loadtest.local import local_service
+from affect_server.backend.chooser import Chooser
+from affect_server.backend.part import Part, PartSettings
+from affect_server.backend.session import open_session
 from affect_server.cli import main
+from affect_server.client import Client
 from affect_server.errors import AffectError
+from affect_server.prompt import Prompt
+from affect_server.rdr.bank import read_entries
+from affect_server.reply import Reply, Request, Sampling
 from affect_server.repository import PARTS, Manifest, Repository
+from affect_server.scheduler import Limits, Scheduler
+from affect_training.examples import Example
+from affect_training.rdr import component
 
 
 def test_both_precisions_pass_the_gate_and_record_it(checkpoint, repository):
@@ -70,3 +86,77 @@ def test_a_damaged_checkpoint_is_refused_with_the_cause(checkpoint, tmp_path, ca
     (damaged / name).write_bytes(data)
     assert main(["export", f"--checkpoint={damaged}", f"--repository={tmp_path / 'repository'}"]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_a_wrong_encoder_fails_the_gate(components, tmp_path, monkeypatch, capsys):
+    right = Affine.of
+    monkeypatch.setattr(Affine, "of", lambda layer: Affine(-right(layer).weight, right(layer).bias))
+    assert main(["export", f"--checkpoint={components / 'discriminator'}", f"--repository={tmp_path}"]) == 1
+    assert "fails the parity gate" in capsys.readouterr().err
+    assert not Repository(tmp_path).versions("discriminator")
+
+
+@pytest.mark.parametrize("name", ["discriminator", "retriever", "affective"])
+def test_components_pass_the_gate_in_fp32(components, repository, name, capsys):
+    tiny.run("export", "--checkpoint", components / name, "--repository", repository, "--precision", "fp32")
+    assert f"{name} parity: max_" in capsys.readouterr().out
+
+
+def test_torchscript_models_load_in_triton_and_agree_with_onnx(components, tmp_path, client):
+    tiny_rdr.export_all(components, tmp_path, "--format", "torchscript")
+    tiny.run("index", components / "bank.csv", "--repository", tmp_path)
+    assert (tmp_path / "matcher" / "2" / "model.pt").exists()
+    assert 'backend: "pytorch"' in (tmp_path / "retriever" / "config.pbtxt").read_text()
+    with local_service(tmp_path, "--flows=retrieve") as service, Client(service.address) as scripted:
+        for ranker in ("encoder", "smn", "msn"):
+            ours, theirs = (each.retrieve(tiny_rdr.ask_about("soup"), ranker=ranker) for each in (scripted, client))
+            assert ours.text == theirs.text
+        [ours], [theirs] = (each.classify("The soup was great.").results for each in (scripted, client))
+        assert ours.positive == pytest.approx(theirs.positive, abs=0.01)
+        with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
+            scripted.generate("hi")
+
+
+def test_formats_are_never_mixed_in_one_model(components, repository, capsys):
+    assert (
+        main(["export", f"--checkpoint={components / 'smn'}", f"--repository={repository}", "--format=torchscript"])
+        == 1
+    )
+    assert "has matcher as onnx" in capsys.readouterr().err
+
+
+def test_a_new_retriever_takes_over_the_users_replies(components, repository):
+    tiny.run("export", "--checkpoint", components / "retriever", "--repository", repository)
+    starter, own, carried = (read_entries(repository / "retriever" / version) for version in "123")
+    assert len({entry.text for entry in starter}) >= 2000
+    assert carried == own != starter
+
+
+@pytest.mark.parametrize("version", ["discriminator/1", "retriever/1", "matcher/1", "matcher/2"])
+def test_configs_name_each_size_that_a_graph_fixes_as_tritons_own_backend_demands(exported, version):
+    config = text_format.Parse(
+        ((exported / version).parent / "config.pbtxt").read_text(), model_config_pb2.ModelConfig()
+    )
+    session = open_session(exported / version / "model.onnx", 1)
+    for stated, actual in zip(
+        [*config.input, *config.output], session.get_inputs() + session.get_outputs(), strict=True
+    ):
+        batch, *sizes = (size if isinstance(size, int) else -1 for size in actual.shape)
+        assert (stated.name, batch, len(stated.dims)) == (actual.name, -1, len(sizes))
+        assert all(size in (-1, dim) for size, dim in zip(sizes, stated.dims, strict=True))
+
+
+def test_a_generator_scores_text_as_pytorch_does(components, repository):
+    tiny.run("export", "--checkpoint", components / "neutral", "--repository", repository, "--precision", "fp32")
+    model, config = component.load(components / "neutral")
+    example = Example(Prompt((3,)), component.prompt_encoder(config).encode("The soup was there."))
+    reply = Reply(Request(example.prompt, Sampling(seed=0, max_tokens=64)), None, ())
+    reply.tokens += example.reply
+    scheduler = Scheduler(Limits(), 0)
+    scheduler.add(reply)
+    step, scores = scheduler.next_batch(0).step, np.zeros(1)
+    part = Part(repository / "neutral_generator" / "2", PartSettings())
+    predictions = part.predict(step.sequences, step.tokens, None, scoring=True)
+    Chooser(repository, part).choose(step.sequences, predictions, step.sampling, scores)
+    expected = model([example]).log_softmax(1)[range(len(example.reply)), example.reply].sum()
+    assert scores[0] == pytest.approx(expected.item(), abs=1e-3)

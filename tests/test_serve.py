@@ -14,13 +14,17 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 import tiny
+from affect_loadtest import local
 from affect_loadtest.driver import drive
-from affect_loadtest.local import local_service
 from affect_server import launcher
 from affect_server.cli import main
 from affect_server.client import AsyncClient, Client
 from affect_server.repository import Repository
 from checks import eventually, step_count, texts, varied_calls
+
+
+def local_service(repository, *flags):
+    return local.local_service(repository, "--flows=generate", *flags)
 
 
 def admin(repository):

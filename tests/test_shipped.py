@@ -1,4 +1,4 @@
-"""The shipped weights, from an empty repository to replies. This downloads gpt2-medium unless it is cached."""
+"""The shipped weights, from an empty repository to replies. This downloads the base models unless they are cached."""
 
 import asyncio
 import shutil
@@ -14,7 +14,7 @@ from affect_export.export import SHIPPED
 from affect_loadtest.driver import Call
 from affect_loadtest.local import local_service
 from affect_loadtest.prompts import PHRASES
-from affect_server.client import Emotion
+from affect_server.client import Client, Emotion
 from affect_server.repository import PARTS, Repository
 from checks import call_lm_a, eventually, texts, varied_calls
 
@@ -35,14 +35,15 @@ def shipped(tmp_path_factory):
             first.send_signal(signal.SIGINT)
     assert first.returncode == 0
     assert not any(child.is_running() for child in children)
-    assert repository.missing_parts() == list(PARTS)
+    assert repository.missing(PARTS) == list(PARTS)
     with local_service(repository.root) as service:
         yield service
     shutil.rmtree(repository.root)
 
 
 def test_the_weights_fit_their_budget():
-    assert sum(path.stat().st_size for path in SHIPPED.iterdir()) < 20e6
+    assert sum(path.stat().st_size for path in (SHIPPED / "eccrg").iterdir()) < 20e6
+    assert sum(path.stat().st_size for path in SHIPPED.glob("*/*")) < 40e6
 
 
 async def test_emotion_and_content_steer_real_replies(shipped):
@@ -63,3 +64,20 @@ async def test_a_seed_holds_alone_in_a_batch_and_through_a_lost_cache(shipped):
     await asyncio.sleep(0.5)
     await asyncio.to_thread(call_lm_a, shipped, 400)
     assert await together == alone
+
+
+def test_real_text_is_classified_rewritten_and_retrieved(shipped):
+    with Client(shipped.address) as client:
+        texts = ["What a lovely day!", "The train leaves at noon.", "I hate this place."]
+        results = client.classify(texts).results
+        assert [result.polarity for result in results] == [1, 2, 3]
+        assert list(results) == [client.classify([text, "and so on " * 15]).results[0] for text in texts]
+        rewrite = client.rewrite("The dinner with Maria on May 5 was terrible.", "positive", seed=0)
+        assert rewrite.satisfied
+        assert "terrible" in rewrite.deleted_words
+        assert "Maria on May 5" in rewrite.text
+        candidates = ["Congratulations on the new job!", "My cat sleeps all day.", "The pasta needs more salt."]
+        for ranker in ("encoder", "smn", "msn", "blend"):
+            assert client.retrieve("I got a job!", candidates=candidates, ranker=ranker).text == candidates[0]
+        reply = client.retrieve("My dog died yesterday.", polarity="negative")
+        assert (reply.satisfied, reply.rewritten) == (True, False)

@@ -7,13 +7,17 @@ from safetensors.torch import load_file
 import tiny
 from affect_server.cli import main
 from affect_server.prompt import Prompt
+from affect_server.repository import Manifest
 from affect_training import checkpoint as checkpoints
 from affect_training import emphasis, loop
 from affect_training.adversaries import Adversaries
 from affect_training.classifier import EmotionClassifier
 from affect_training.eccrg import Batch, Eccrg
-from affect_training.emotions import CLASSES
-from affect_training.evaluate import loops, works_in
+from affect_training.emotions import CLASSES, GOEMOTIONS
+from affect_training.generation_scoring import loops, works_in
+from affect_training.rdr.annotator import LocalDiscriminator
+from affect_training.rdr.labels import read_goemotions_polarities
+from tiny_rdr import REWRITES
 
 CPU = torch.device("cpu")
 ADVERSARIAL = "--semantic-adversarial-weight", 1, "--emotion-adversarial-weight", 1
@@ -120,3 +124,25 @@ def test_emphasis_goes_to_the_first_token_that_shows_the_emotion():
     batch = Batch.of([Prompt((0, 0), emotion=1), Prompt((0, 0))], [reply[:-1]] * 2, CPU)
     weights = emphasis.emotion_weights(batch.reply, torch.tensor(reply * 2), evidence, power=1)
     assert weights.tolist() == pytest.approx([1, 2, 1, 1, 1, 1], abs=0.05)
+
+
+def test_a_discriminator_learns_from_a_teacher_through_adapters(components, tmp_path):
+    sources = "--rewrites", components / "rewrites.jsonl", "--unlabelled", components / "dialogues.jsonl"
+    flags = "--teacher", components / "discriminator", "--steps", 150, "--learning-rate", 5e-3, "--out", tmp_path
+    tiny.run("train", "discriminator", "--base-model", components / "roberta", *sources, *flags)
+    assert LocalDiscriminator(tmp_path).logits(list(REWRITES[0].values())).argmax(1).tolist() == [0, 1, 2]
+
+
+def test_a_generators_adapter_and_fillers_reach_its_version(components, tmp_path):
+    sources = "--data", components / "dialogues.jsonl", "--discriminator", components / "discriminator"
+    flags = "--base-model", components / "gpt2", "--steps", 3, "--fillers", "lol", "--out", tmp_path / "run"
+    tiny.run("train", "neutral-generator", *sources, *flags)
+    tiny.run("export", "--checkpoint", tmp_path / "run", "--repository", tmp_path)
+    assert Manifest.load(tmp_path / "neutral_generator" / "1").fillers == ["lol"]
+
+
+def test_goemotions_polarities_leave_out_ambiguous_and_mixed_rows(tmp_path):
+    rows = {"a": "joy love", "b": "neutral", "c": "anger", "d": "joy anger", "e": "surprise", "f": "joy surprise"}
+    ids = {text: ",".join(str(GOEMOTIONS.index(name)) for name in names.split()) for text, names in rows.items()}
+    (tmp_path / "dev.tsv").write_text("".join(f"{text}\t{labels}\tid\n" for text, labels in ids.items()))
+    assert read_goemotions_polarities(tmp_path / "dev.tsv") == [("a", 0), ("b", 1), ("c", 2)]

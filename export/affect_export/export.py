@@ -1,151 +1,86 @@
-"""Export a checkpoint as new versions of `lm_a`, `ecc_layer` and `lm_b`.
+"""Export a checkpoint, or the shipped weights, as new model versions.
 
-    affectserve export --checkpoint runs/eccrg --repository model_repository
-
-Versions are built and checked beside the model folders, then renamed into place, so a failed or interrupted export
-leaves nothing that Triton could load.
+affectserve export --checkpoint runs/eccrg --repository model_repository
 """
 
-import dataclasses
-import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
-from filelock import FileLock
-from tqdm import tqdm
 
-from affect_export import graphs
-from affect_export.calibration import measure_spreads
-from affect_export.layers import LayerBuilder, Precision
-from affect_export.parity import check_parity
-from affect_export.probes import calibration_examples, gate_examples
+from affect_export.eccrg import stage_eccrg
+from affect_export.generators import stage_generator
+from affect_export.layers import Precision
+from affect_export.stateless import check_format, set_backend, stage_stateless
 from affect_server.errors import AffectError
 from affect_server.flags import flag
-from affect_server.prompt import PromptEncoder
-from affect_server.repository import PARTS, Manifest, Repository
-from affect_training import checkpoint
-from affect_training.eccrg import Eccrg
+from affect_server.rdr import indexing
+from affect_server.rdr.bank import read_entries
+from affect_server.repository import GENERATORS, MODELS, PARTS, STATELESS, Format, Repository
+from affect_server.staging import Staging, staged
+from affect_training.rdr.component import ComponentConfig
 
-SHIPPED = Path(__file__).parent / "weights" / "eccrg"
+SHIPPED = Path(__file__).parent / "weights"
+STARTER_BANK = Path(__file__).parent / "starter_bank.tsv"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     checkpoint: Path | None = flag("checkpoint folder (default: the shipped weights)", None)
     repository: Path = flag("Triton model repository", Path("model_repository"))
-    precision: Precision = flag("type of the weights and the KV cache", "int8")
-    models: tuple[Literal["lm_a", "ecc_layer", "lm_b"], ...] = flag("the parts to add (default: all three)", ())
-    only_missing: bool = flag("add only the parts that have no version yet", False)
+    precision: Precision | None = flag("type of the weights and the KV cache (default: int8 where there is one)", None)
+    format: Format | None = flag("of the stateless models (default: that of their versions, or onnx)", None)
+    models: tuple[str, ...] = flag(f"which to add, of {', '.join(MODELS)} (default: all that the checkpoint has)", ())
+    only_missing: bool = flag("add only the models that have no version yet", False)
     parity_data: Path | None = flag("dialogue file for the parity gate (default: built-in dialogues)", None)
 
 
 @torch.no_grad()
 def export(settings: ExportSettings) -> None:
-    repository = Repository(settings.repository)
-    repository.prepare()
-    staging = repository.state / "staging"
-    with FileLock(repository.state / "export.lock"):
-        wanted = [
-            part for part in settings.models or PARTS if not (settings.only_missing and repository.versions(part))
-        ]
-        if not wanted:
-            return
-        shutil.rmtree(staging, ignore_errors=True)  # left by an export that was killed
-        try:
-            source = settings.checkpoint or SHIPPED
-            backbone = checkpoint.backbone_fingerprint(source)
-            _check_partners(repository, wanted, backbone)
-            parity = _stage(settings, source, backbone, staging)
-            for part in dict.fromkeys(wanted):
-                folder = repository.folder(part, max(repository.versions(part), default=0) + 1)
-                _flush(staging / part)
-                (staging / part).rename(folder)
-                print(f"wrote {folder}")
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-    print("parity:", ", ".join(f"{name} {value:.4g}" for name, value in parity.items()))
-
-
-def _check_partners(repository: Repository, wanted: list[str], backbone: str) -> None:
-    for part in PARTS:
-        if part not in wanted and backbone not in repository.backbones(part).values():
-            raise AffectError(
-                f"{repository.root} has no {part} from this checkpoint's backbone; export all three parts"
-            )
-
-
-def _stage(settings: ExportSettings, source: Path, backbone: str, staging: Path) -> dict[str, float]:
-    """Write all three parts, since the gate needs them all, and return its figures."""
-    config = checkpoint.CheckpointConfig.load(source)
-    with tqdm(
-        total=len(PARTS) + 3, desc=f"loading {config.base_model}", bar_format="export {n}/{total} [{elapsed}] {desc}"
-    ) as progress:
-
-        def begin(stage: str) -> None:
-            progress.update()
-            progress.set_description_str(stage)
-
-        model = checkpoint.load_eccrg(source)
-        drafter = checkpoint.load_drafter(source, model.size)
-        encoder = checkpoint.load_encoder(config)
-        examples = gate_examples(encoder, model.gpt2.wpe.num_embeddings, settings.parity_data)
-        begin("calibrating")
-        spreads = measure_spreads(model, calibration_examples(encoder, model.gpt2.wpe.num_embeddings))
-        manifests = _manifests(model, config, encoder, backbone, settings.precision)
-        for part, build in zip(PARTS, (graphs.lm_a, graphs.ecc_layer, graphs.lm_b), strict=True):
-            begin(f"writing {part}")
-            (staging / part).mkdir(parents=True)
-            graph = LayerBuilder(staging / part / "model.onnx", settings.precision, spreads)
-            build(graph, model)
-            graph.save()
-            manifests[part].save(staging / part)
-        if drafter:
-            graph = LayerBuilder(staging / "lm_b" / "drafter.onnx", settings.precision, {})
-            graphs.drafter(graph, model, drafter)
-            graph.save()
-            manifests["lm_b"] = dataclasses.replace(manifests["lm_b"], shortlist=drafter.shortlist.tolist())
-        encoder.tokenizer.save(str(staging / "lm_a" / "tokenizer.json"))
-        begin("checking parity")
-        parity = check_parity(
-            model, [staging / part for part in PARTS], settings.precision, examples, encoder.separator
-        )
-        for part in PARTS:
-            dataclasses.replace(manifests[part], parity=parity).save(staging / part)
-        begin("done")
-    return parity
-
-
-def _manifests(
-    model: Eccrg, config: checkpoint.CheckpointConfig, encoder: PromptEncoder, backbone: str, precision: Precision
-) -> dict[str, Manifest]:
-    lm_a = Manifest(
-        model="lm_a",
-        base_model=config.base_model,
-        revision=config.revision,
-        backbone=backbone,
-        precision=precision,
-        block_count=len(model.lm_a),
-        head_count=model.heads,
-        head_size=model.size // model.heads,
-        max_positions=model.gpt2.wpe.num_embeddings,
-        condition="apart",
-    )
-    texts = encoder.tokenizer.decode_batch([[token] for token in range(encoder.tokenizer.get_vocab_size())])
-    ends = [encoder.opening, *(token for token, text in enumerate(texts) if "\n" in text)]
-    return {
-        "lm_a": lm_a,
-        "ecc_layer": dataclasses.replace(
-            lm_a, model="ecc_layer", block_count=1, condition="prefix", emotions=config.emotions
-        ),
-        "lm_b": dataclasses.replace(lm_a, model="lm_b", block_count=len(model.lm_b), condition="none", end_tokens=ends),
+    sources = {
+        source: _models_in(source) for source in ([settings.checkpoint] if settings.checkpoint else SHIPPED.glob("*/"))
     }
+    held = [model for model in MODELS if any(model in models for models in sources.values())]
+    if absent := [model for model in settings.models if model not in held]:
+        raise AffectError(f"--models must be among {', '.join(held)}; got {absent[0]}")
+    repository = Repository(settings.repository)
+    with staged(repository) as staging:
+        wanted = repository.missing(settings.models or held) if settings.only_missing else settings.models or held
+        formats = {model: check_format(repository, model, settings.format) for model in STATELESS if model in wanted}
+        if settings.precision == "int8" and "torchscript" in formats.values():
+            raise AffectError("TorchScript is exported in fp32 only; leave out --precision int8")
+        if "retriever" in wanted and "discriminator" not in wanted and repository.missing(["discriminator"]):
+            raise AffectError(f"{repository.root} has no discriminator to label the replies; export one first")
+        # In the order of `MODELS`, so that a retriever's replies are labelled by the new discriminator.
+        for source in sorted(sources, key=lambda source: (MODELS.index(sources[source][0]), source)):
+            if models := [model for model in sources[source] if model in wanted]:
+                parity = _stage(settings, source, models, formats.get(models[0]), staging)
+                print(f"{source.name} parity:", ", ".join(f"{name} {value:.4g}" for name, value in parity.items()))
+        for model, kind in formats.items():
+            set_backend(repository, model, kind)
 
 
-def _flush(folder: Path) -> None:
-    """Put the files on disk before the rename, so that a power cut cannot leave a version with holes."""
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+def _models_in(source: Path) -> tuple[str, ...]:
+    if not (source / ComponentConfig.FILE).exists():
+        return PARTS
+    if (model := ComponentConfig.load(source).model) not in (*STATELESS, *GENERATORS):
+        raise AffectError(f"{source} holds a {model}, which this release does not know")
+    return (model,)
+
+
+def _stage(
+    settings: ExportSettings, source: Path, models: list[str], kind: Format | None, staging: Staging
+) -> dict[str, float]:
+    """Stage the checkpoint's wanted models, and return the parity gate's figures."""
+    precision, model = settings.precision or "int8", models[0]
+    if model in PARTS:
+        return stage_eccrg(source, models, staging, precision, settings.parity_data)
+    if kind is None:
+        return stage_generator(source, staging.add(model), precision, settings.parity_data)
+    previous = staging.newest(model)[1] if staging.has(model) else None
+    folder = staging.add(model)
+    parity = stage_stateless(source, folder, kind, precision, settings.parity_data)
+    if model == "retriever":  # a new encoder takes over the replies that are being served
+        entries = read_entries(previous) if previous else list(indexing.read_replies(STARTER_BANK)[0])
+        indexing.fill(folder, entries, staging, [f"{previous or STARTER_BANK}, row {at}" for at in range(len(entries))])
+    return parity

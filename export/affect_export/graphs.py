@@ -1,4 +1,4 @@
-"""ECCRG's parts as ONNX graphs. They mirror `affect_training.eccrg`, and the parity gate holds them to it."""
+"""The cached decoders as ONNX graphs. They mirror the PyTorch models, and the parity gate holds them to those."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from affect_export.layers import Affine, LayerBuilder
 from affect_server.prompt import Column, Role
 from affect_training.drafter import Drafter
 from affect_training.eccrg import Eccrg
+from affect_training.rdr.generator import Generator
 
 
 def lm_a(graph: LayerBuilder, model: Eccrg) -> None:
@@ -44,12 +45,16 @@ def lm_b(graph: LayerBuilder, model: Eccrg) -> None:
     """Gives logits for the rows in `last_index`, and their final states for the drafter."""
     x = graph.input("states", "token_count", model.size, kind=TensorProto.FLOAT)
     x = _blocks(graph, x, model.lm_b, model.heads, keep=graph.input("last_index", "output_count"))
-    # Centring leaves the softmax as it is. Without it, int8 spends its levels on an offset that all tokens share.
-    head, norm = (model.gpt2.wte.weight - model.mean_embedding).T, model.gpt2.ln_f
-    logits = graph.normed_linear(x, norm, Affine(head, torch.zeros(head.shape[1])), by_row=True)
-    graph.output("output", logits, "output_count", head.shape[1])
-    final = graph.node("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
-    graph.output("final_states", final, "output_count", model.size)
+    _logits(graph, x, model.gpt2)
+    graph.output("final_states", graph.norm(x, model.gpt2.ln_f), "output_count", model.size)
+
+
+def generator(graph: LayerBuilder, model: Generator) -> None:
+    gpt2 = model.base.transformer
+    [x] = graph.lookup(gpt2.wte.weight, _column(graph, Column.TOKEN))
+    for table, column in ((model.polarity, Column.EMOTION), (gpt2.wpe, Column.POSITION)):
+        x = graph.node("Add", x, graph.node("Gather", table.weight, _column(graph, column)))
+    _logits(graph, _blocks(graph, x, gpt2.h, gpt2.config.n_head, keep=graph.input("last_index", "output_count")), gpt2)
 
 
 def drafter(graph: LayerBuilder, model: Eccrg, network: Drafter) -> None:
@@ -69,6 +74,13 @@ def drafter(graph: LayerBuilder, model: Eccrg, network: Drafter) -> None:
     head = embeddings[network.shortlist].T
     graph.output("next_states", graph.linear(x, out), "count", model.size)
     graph.output("logits", graph.linear(x, Affine(out.weight @ head, out.bias @ head)), "count", head.shape[1])
+
+
+def _logits(graph: LayerBuilder, x: str, gpt2: Any) -> None:
+    # Centring leaves the softmax as it is. Without it, int8 spends its levels on an offset that all tokens share.
+    head = (gpt2.wte.weight - gpt2.wte.weight.mean(0)).T
+    logits = graph.normed_linear(x, gpt2.ln_f, Affine(head, torch.zeros(head.shape[1])), by_row=True)
+    graph.output("output", logits, "output_count", head.shape[1])
 
 
 def _blocks(graph: LayerBuilder, x: str, blocks: Sequence[Any], head_count: int, keep: str | None = None) -> str:

@@ -1,4 +1,4 @@
-"""The layers of a cached transformer, in fp32 or int8.
+"""The layers of a transformer, in fp32 or int8.
 
 In int8, every scale is either fixed at export or taken from the row itself, so no result depends on its batch. Shifts
 and scales that suit int8 are folded into neighbouring weights; they leave the fp32 result as it was.
@@ -41,7 +41,7 @@ class LayerBuilder(GraphBuilder):
     def __init__(self, path: Path, precision: Precision, spreads: dict[nn.Module, Spread]) -> None:
         super().__init__(path)
         self.precision = precision
-        self._spreads = spreads
+        self.spreads = spreads
         self._cache_count = 0
 
     def lookup(self, table: Tensor, *indices: str) -> list[str]:
@@ -68,13 +68,16 @@ class LayerBuilder(GraphBuilder):
         product = self.node("MatMulIntegerToFloat", rounded, matrix, peak, scales * float(step), zero, domain=MICROSOFT)
         return self.node("Add", product, layer.bias)  # apart, or the operator would scale it by the row's peak
 
+    def norm(self, x: str, norm: nn.LayerNorm) -> str:
+        return self.node("LayerNormalization", x, norm.weight, norm.bias, epsilon=norm.eps)
+
     def normed_linear(self, x: str, norm: nn.LayerNorm, layer: Affine, by_row: bool = False) -> str:
         """`layer(norm(x))`.
 
         A few of GPT-2's dimensions are far off centre or far wider than the rest, and would use up the 256 levels. So
         they are centred, and part of their width moves into the weights, as in SmoothQuant.
         """
-        spread = self._spreads[norm]
+        spread = self.spreads[norm]
         layer = layer.after(norm.weight, norm.bias)
         width = spread.reach**SMOOTHING / layer.weight.abs().amax(1).clamp(min=1e-6) ** (1 - SMOOTHING)
         normal = self.node("LayerNormalization", x, 1 / width, -spread.mean / width, epsilon=norm.eps)
@@ -88,8 +91,8 @@ class LayerBuilder(GraphBuilder):
         """Fused causal attention that appends to this block's cache in place. Only the rows in `keep` go on."""
         # Keys and values are centred and scaled to reach 1, so one scale fits an int8 cache. The softmax ignores
         # the keys' shift, the queries undo their scale, and `out` undoes both for the values.
-        _, key_mean, value_mean = self._spreads[qkv].mean.chunk(3)
-        _, key_reach, value_reach = self._spreads[qkv].reach.chunk(3)
+        _, key_mean, value_mean = self.spreads[qkv].mean.chunk(3)
+        _, key_reach, value_reach = self.spreads[qkv].reach.chunk(3)
         scale = torch.cat([key_reach, 1 / key_reach, 1 / value_reach])
         shift = torch.cat([torch.zeros_like(key_mean), key_mean, value_mean])
         layer, size = Affine.of(qkv), len(key_mean)

@@ -1,6 +1,6 @@
 """The parity gate: the exported parts, run step by step through the serving code, against one PyTorch pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +11,18 @@ from affect_export.layers import Precision
 from affect_server.backend.part import Part, PartSettings
 from affect_server.errors import AffectError
 from affect_server.step import Field
-from affect_training.eccrg import Eccrg
-from affect_training.examples import Example, batch_of
+from affect_training.examples import Example
 
 LIMITS = {"fp32": {"max_log_probability_error": 1e-3}, "int8": {"kl": 0.02, "perplexity_change": 0.03}}
 BATCH_SIZE = 16
 
 
 def check_parity(
-    model: Eccrg, folders: Sequence[Path], precision: Precision, examples: Sequence[Example], separator: int
+    model: Callable[[Sequence[Example]], Tensor],
+    folders: Sequence[Path],
+    precision: Precision,
+    examples: Sequence[Example],
+    separator: int,
 ) -> dict[str, float]:
     """The figures over the replies' tokens. Raises `AffectError` if one is past its limit."""
     errors, divergences, changes = [], [], []
@@ -27,7 +30,7 @@ def check_parity(
     ordered = sorted(examples, key=lambda example: len(example.prompt.context))
     for start in range(0, len(ordered), BATCH_SIZE):
         batch = ordered[start : start + BATCH_SIZE]
-        expected = model(batch_of(batch, torch.device("cpu"))).log_softmax(-1)
+        expected = model(batch).log_softmax(-1)
         actual = _cached_logits(parts, batch).log_softmax(-1)
         targets = torch.tensor([token for example in batch for token in (*example.reply, separator)])
         gap = expected - actual
@@ -39,12 +42,17 @@ def check_parity(
         "kl": torch.cat(divergences).mean().item(),
         "perplexity_change": torch.cat(changes).mean().expm1().item(),
     }
-    for name, limit in LIMITS[precision].items():
+    return enforce(figures, LIMITS[precision], precision) | {"token_count": len(torch.cat(errors))}
+
+
+def enforce(figures: dict[str, float], limits: dict[str, float], precision: Precision) -> dict[str, float]:
+    """The figures that have limits. Raises `AffectError` if one is past its limit."""
+    for name, limit in limits.items():
         if not abs(figures[name]) <= limit:
             raise AffectError(
                 f"the {precision} export fails the parity gate: {name} is {figures[name]:.4g}; the limit is {limit}"
             )
-    return {name: figures[name] for name in LIMITS[precision]} | {"token_count": len(torch.cat(errors))}
+    return {name: figures[name] for name in limits}
 
 
 def _cached_logits(parts: Sequence[Part], examples: Sequence[Example]) -> Tensor:

@@ -14,13 +14,20 @@ MAX_GATE_COUNT = 512
 MAX_GATE_CONTEXT = 256
 
 
+def calibration_dialogues() -> list[Dialogue]:
+    return read_dialogues(PROBES)[:CALIBRATION_COUNT]
+
+
+def gate_dialogues(data: Path | None) -> list[Dialogue]:
+    return read_dialogues(data)[:MAX_GATE_COUNT] if data else read_dialogues(PROBES)[CALIBRATION_COUNT:]
+
+
 def calibration_examples(encoder: PromptEncoder, max_positions: int) -> list[Example]:
-    return _examples(read_dialogues(PROBES)[:CALIBRATION_COUNT], encoder, max_positions - MAX_REPLY_TOKENS)
+    return _examples(calibration_dialogues(), encoder, max_positions - MAX_REPLY_TOKENS)
 
 
 def gate_examples(encoder: PromptEncoder, max_positions: int, data: Path | None) -> list[Example]:
-    dialogues = read_dialogues(data)[:MAX_GATE_COUNT] if data else read_dialogues(PROBES)[CALIBRATION_COUNT:]
-    return _examples(dialogues, encoder, min(MAX_GATE_CONTEXT, max_positions - MAX_REPLY_TOKENS))
+    return _examples(gate_dialogues(data), encoder, min(MAX_GATE_CONTEXT, max_positions - MAX_REPLY_TOKENS))
 
 
 def _examples(dialogues: Sequence[Dialogue], encoder: PromptEncoder, max_context: int) -> list[Example]:

@@ -19,6 +19,7 @@ from affect_loadtest.driver import Call, drive
 from affect_loadtest.local import local_service
 from affect_loadtest.peers import OPENVINO_SETTINGS, OpenVino, openvino_shape
 from affect_loadtest.prompts import text_of_length
+from affect_loadtest.retrieval_bench import time_retrieval
 from affect_server.client import AsyncClient, Emotion, Options
 from affect_server.errors import AffectError
 from affect_server.flags import flag
@@ -40,6 +41,7 @@ class BenchSettings:
     output_tokens: int = flag("tokens out", 24, low=1)
     greedy: bool = flag("time greedy decoding instead of top-p 0.9", False)
     rounds: int = flag("timed rounds, each with new prompts, after one to warm up", 5, low=1)
+    retrievals: int = flag("timed calls of each kind to Retrieve, Rewrite and Classify", 100, low=0)
     seed: int = flag("seed for the prompts", 0)
     json: bool = flag("print JSON instead of a table", False)
 
@@ -52,6 +54,7 @@ def bench(settings: BenchSettings) -> None:
     limits = (
         f"--max-prompt-tokens={max(settings.prompt_tokens, 256)}",
         f"--max-output-tokens={max(settings.output_tokens, 64)}",
+        *(() if settings.retrievals else ("--flows=generate",)),
     )
     with local_service(settings.repository, *limits) as service:
         repository = Repository(settings.repository)
@@ -65,10 +68,12 @@ def bench(settings: BenchSettings) -> None:
             raise AffectError(
                 f"the served model has (blocks, width) {ours}, but {settings.openvino_model} has {theirs}"
             )
-        rows = asyncio.run(_measure(settings, service.address, release.encoder, peers))
+        rows, waits = asyncio.run(_measure(settings, service.address, release.encoder, peers))
+    alone = [min(row["ms"][name] for name in peers) for row in rows if row["concurrency"] == 1]
+    retrieval = [{"call": name, "ms": ms, "share": ms / alone[0] if alone else None} for name, ms in waits.items()]
     model = f"{lm_a.base_model}, {lm_b.precision}"
     if settings.json:
-        print(json.dumps({"model": model, "start_s": service.start_s, "rows": rows}))
+        print(json.dumps({"model": model, "start_s": service.start_s, "rows": rows, "retrieval": retrieval}))
         return
     print(
         f"{model}; ready in {service.start_s:.1f} s. "
@@ -82,11 +87,15 @@ def bench(settings: BenchSettings) -> None:
             " | ".join(f"{ms:.0f}" for ms in row["ms"].values()),
             f"| {row['speed_up']:.2f} |",
         )
+    if retrieval:
+        print("\n| One client | Median ms | Multiple of OpenVINO's time for one reply |\n|---|---|---|")
+    for name, ms in waits.items():
+        print(f"| {name} | {ms:.1f} |", f"{ms / alone[0]:.2f} |" if alone else "|")
 
 
 async def _measure(
     settings: BenchSettings, address: str, encoder: PromptEncoder, peers: dict[str, OpenVino]
-) -> list[dict[str, Any]]:
+) -> tuple[list[dict[str, Any]], dict[str, float]]:
     rng = random.Random(settings.seed)
     temperature = 0.0 if settings.greedy else Sampling.temperature
 
@@ -125,4 +134,5 @@ async def _measure(
             rows.append(
                 {"concurrency": count, "ms": medians, "speed_up": min(medians[name] for name in peers) / medians[OURS]}
             )
-    return rows
+        waits = await time_retrieval(client, rng, settings.retrievals) if settings.retrievals else {}
+    return rows, waits

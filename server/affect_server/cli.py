@@ -22,6 +22,18 @@ COMMANDS: Commands = {
     "serve": Command("run the service", "affect_server.serve", "ServeSettings", "serve", "server,cpu"),
     "generate": Command("print one reply", "affect_server.talk", "GenerateSettings", "generate"),
     "chat": Command("hold a conversation", "affect_server.talk", "TalkSettings", "chat"),
+    "retrieve": Command(
+        "print the stored reply that suits a dialogue", "affect_server.ask", "RetrieveSettings", "retrieve"
+    ),
+    "rewrite": Command("give a text a polarity", "affect_server.ask", "RewriteSettings", "rewrite"),
+    "classify": Command("tell texts' polarities", "affect_server.ask", "ClassifySettings", "classify"),
+    "index": Command(
+        "make a file's replies the ones to retrieve",
+        "affect_server.rdr.indexing",
+        "IndexSettings",
+        "index",
+        "server,cpu",
+    ),
     "train": {
         "classifier": Command(
             "an emotion labeller or judge",
@@ -45,6 +57,41 @@ COMMANDS: Commands = {
             "affect_training.drafting",
             "DrafterSettings",
             "train_drafter",
+            "train",
+        ),
+        "retriever": Command(
+            "the sentence encoder that recalls replies",
+            "affect_training.rdr.retriever",
+            "RetrieverSettings",
+            "train_retriever",
+            "train",
+        ),
+        "matcher": Command(
+            "SMN or MSN, which rescores them",
+            "affect_training.rdr.matching",
+            "MatcherSettings",
+            "train_matcher",
+            "train",
+        ),
+        "discriminator": Command(
+            "the polarity classifier",
+            "affect_training.rdr.discriminator",
+            "DiscriminatorSettings",
+            "train_discriminator",
+            "train",
+        ),
+        "neutral-generator": Command(
+            "rewriting, stage 1: complete neutral sentences",
+            "affect_training.rdr.generation",
+            "NeutralSettings",
+            "train_neutral_generator",
+            "train",
+        ),
+        "affective-generator": Command(
+            "rewriting, stage 2: write a sentence with a polarity",
+            "affect_training.rdr.generation",
+            "AffectiveSettings",
+            "train_affective_generator",
             "train",
         ),
     },

@@ -1,6 +1,6 @@
 """A typed client over the generated stubs. It needs only grpcio and protobuf; failures are `grpc.RpcError`s."""
 
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 import grpc
@@ -11,14 +11,14 @@ from affect.v1.affect_service_pb2_grpc import AffectServiceStub
 DEFAULT_SERVER = "127.0.0.1:50051"
 DEFAULT_TIMEOUT_S = 60.0
 Emotion = Literal["admiration", "approval", "caring", "joy", "sadness", "surprise", "neutral"]
+Polarity = Literal["positive", "neutral", "negative"]
+Strategy = Literal["rewrite", "rerank", "base"]
+Ranker = Literal["encoder", "smn", "msn", "blend"]
 
 
-class Options(TypedDict, total=False):
+class SamplingOptions(TypedDict, total=False):
     """The request's fields, as the proto describes them. None leaves one to the server."""
 
-    emotion: Emotion | None
-    content: str | None
-    require_content: bool | None
     temperature: float | None
     top_p: float | None
     top_k: int | None
@@ -29,17 +29,34 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
 
 
-def request_fields(context: str | Sequence[str], options: Options) -> dict[str, Any]:
-    """Keyword arguments for either request message. A lone string is one turn, or one stop string."""
-    sampling: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    fields = {name: sampling.pop(name, None) for name in ("content", "require_content")}
-    if isinstance(sampling.get("stop"), str):
-        sampling["stop"] = [sampling["stop"]]
-    return fields | {
-        "context": [context] if isinstance(context, str) else context,
-        "emotion": f"EMOTION_{sampling.pop('emotion', 'unspecified').upper()}",
-        "sampling": pb.Sampling(**sampling),
-    }
+class Options(SamplingOptions, total=False):
+    emotion: Emotion | None
+    content: str | None
+    require_content: bool | None
+
+
+class RetrieveOptions(SamplingOptions, total=False):
+    polarity: Polarity | None
+    strategy: Strategy | None
+    candidates: str | Sequence[str] | None
+    ranker: Ranker | None
+
+
+def request_fields(context: str | Sequence[str], options: Options | RetrieveOptions) -> dict[str, Any]:
+    """Keyword arguments for a request message that has a context."""
+    return _fields({"context": context, **options})
+
+
+def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Keyword arguments for any request message. A lone string is a list of one."""
+    fields = {name: value for name, value in options.items() if value is not None}
+    for name, value in fields.items():
+        if name in ("context", "candidates", "stop", "texts") and isinstance(value, str):
+            fields[name] = [value]
+        elif name in ("emotion", "polarity", "strategy", "ranker"):
+            fields[name] = f"{name}_{value}".upper()
+    sampling = {name: fields.pop(name) for name in SamplingOptions.__annotations__ if name in fields}
+    return fields | ({"sampling": pb.Sampling(**sampling)} if sampling else {})
 
 
 def _channel_options(server: str) -> list[tuple[str, int]]:
@@ -66,6 +83,16 @@ class Client:
             yield from call
         finally:
             call.cancel()
+
+    def retrieve(self, context: str | Sequence[str], **options: Unpack[RetrieveOptions]) -> pb.RetrieveResponse:
+        return self._stub.Retrieve(pb.RetrieveRequest(**request_fields(context, options)), timeout=self._timeout_s)
+
+    def rewrite(self, text: str, polarity: Polarity, **options: Unpack[SamplingOptions]) -> pb.RewriteResponse:
+        request = pb.RewriteRequest(text=text, **_fields({"polarity": polarity, **options}))
+        return self._stub.Rewrite(request, timeout=self._timeout_s)
+
+    def classify(self, texts: str | Sequence[str]) -> pb.ClassifyResponse:
+        return self._stub.Classify(pb.ClassifyRequest(**_fields({"texts": texts})), timeout=self._timeout_s)
 
     def close(self) -> None:
         self._channel.close()
@@ -103,6 +130,18 @@ class AsyncClient:
                 yield message
         finally:
             call.cancel()
+
+    async def retrieve(self, context: str | Sequence[str], **options: Unpack[RetrieveOptions]) -> pb.RetrieveResponse:
+        return await self._stub.Retrieve(
+            pb.RetrieveRequest(**request_fields(context, options)), timeout=self._timeout_s
+        )
+
+    async def rewrite(self, text: str, polarity: Polarity, **options: Unpack[SamplingOptions]) -> pb.RewriteResponse:
+        request = pb.RewriteRequest(text=text, **_fields({"polarity": polarity, **options}))
+        return await self._stub.Rewrite(request, timeout=self._timeout_s)
+
+    async def classify(self, texts: str | Sequence[str]) -> pb.ClassifyResponse:
+        return await self._stub.Classify(pb.ClassifyRequest(**_fields({"texts": texts})), timeout=self._timeout_s)
 
     async def close(self) -> None:
         await self._channel.close()

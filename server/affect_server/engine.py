@@ -2,7 +2,7 @@
 
 1. The service validates a request and calls `Engine.generate`, which queues a `Reply` with the scheduler.
 2. `Engine.run` asks the scheduler for a batch. A new reply joins the running ones with its prefill.
-3. One call to the pinned ensemble gives each of them a token, or several where drafts prove right.
+3. One call to the pinned decoder gives each of them a token, or several where drafts prove right.
    New text goes to the reply's own queue, so a slow
    reader delays nobody.
 4. When the reply ends or its caller goes, the scheduler drops it and the next step frees its cache. A step in flight
@@ -41,7 +41,6 @@ class Engine:
         self._failures: dict[Reply, int] = {}
         self._work = asyncio.Event()
         self._closing = False
-        self.failed = asyncio.Event()  # set whenever a reply uses up its tries
 
     async def generate(self, reply: Reply) -> AsyncGenerator[tuple[str, bool]]:
         """Each piece of the reply's text, and whether it is the last. Closing the generator cancels the reply."""
@@ -61,6 +60,10 @@ class Engine:
             self._failures.pop(reply, None)
             self._scheduler.remove(reply)
             self._work.set()
+
+    async def complete(self, reply: Reply) -> str:
+        async with contextlib.aclosing(self.generate(reply)) as pieces:
+            return "".join([text async for text, _ in pieces])
 
     async def run(self) -> None:
         """Step until `close` has been called and no work is left."""
@@ -96,7 +99,6 @@ class Engine:
                 else:
                     self._scheduler.remove(reply)
                     self._listeners[reply].put_nowait(error)
-                    self.failed.set()
         if delays:
             await asyncio.sleep(max(delays))
             try:

@@ -13,5 +13,9 @@ class OverloadedError(AffectError):
     """The queue is full; the same request may succeed later."""
 
 
+class NotServedError(AffectError):
+    """The service was started without the models that a call needs."""
+
+
 class BackendError(AffectError):
     """Triton could not be reached, or failed a call."""

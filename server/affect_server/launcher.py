@@ -23,6 +23,7 @@ from affect_server.repository import Repository
 from affect_server.triton import ADMIN_KEY
 
 STOP_GRACE_S = 3
+BACKENDS = {"decoder": "model.py", "onnxruntime": "stand_in.py", "pytorch": "stand_in.py"}
 # Asks for SIGTERM when the parent dies (PR_SET_PDEATHSIG), then becomes Triton. A preexec_fn is unsafe with threads.
 TIED_TO_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
 # Loading a model amounts to running code, and the others can write files or map memory.
@@ -136,8 +137,9 @@ def _lay_out_backends(wheel: Path, backends: Path) -> None:
     """Copies, because Triton refuses a link that leaves the backend directory."""
     shutil.copytree(wheel / "backends" / "python", backends / "python")
     shutil.copy(_stub(wheel), backends / "python")
-    (backends / "decoder").mkdir()
-    shutil.copy(Path(__file__).parent / "backend" / "model.py", backends / "decoder")
+    for name, entry in BACKENDS.items():
+        (backends / name).mkdir()
+        shutil.copy(Path(__file__).parent / "backend" / entry, backends / name / "model.py")
 
 
 def _claim(port: int) -> int:

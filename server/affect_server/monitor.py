@@ -1,38 +1,35 @@
 """gRPC health. Triton calls a model ready even when its process has died, so only an inference counts."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 
 from grpc_health.v1 import health, health_pb2
 
 from affect.v1 import affect_service_pb2 as pb
-from affect_server.engine import Engine
 from affect_server.errors import BackendError, OverloadedError
-from affect_server.release import Release
-from affect_server.reply import Request, Sampling
 
 SERVICE = pb.DESCRIPTOR.services_by_name["AffectService"].full_name
 PROBE_AGAIN_S = 1
 
 
 class Monitor:
-    def __init__(self, engine: Engine, release: Release) -> None:
+    def __init__(self, probes: Sequence[Callable[[], Awaitable[None]]]) -> None:
         self.health = health.aio.HealthServicer()
-        self._engine = engine
-        self._release = release
+        self.failed = asyncio.Event()  # for whoever sees a call fail in Triton
+        self._probes = probes
 
     async def probe(self) -> None:
-        """Write one token and report SERVING, or raise `BackendError`."""
-        encoder = self._release.encoder
-        request = Request(encoder.prompt([encoder.encode("a")[:1]]), Sampling(seed=0, max_tokens=1))
-        async for _ in self._engine.generate(self._release.start(request)):
-            await self._report(serving=True)
+        """Run every model and report SERVING, or raise `BackendError`."""
+        for probe in self._probes:
+            await probe()
+        await self._report(serving=True)
 
     async def run(self, fatal: bool) -> None:
-        """Probe whenever a reply has failed. If the probe fails too, raise if `fatal`, or else wait for Triton."""
-        while await self._engine.failed.wait():
+        """Probe whenever a call has failed. If the probe fails too, raise if `fatal`, or else wait for Triton."""
+        while await self.failed.wait():
             try:
                 await self.probe()
-                self._engine.failed.clear()
+                self.failed.clear()
             except OverloadedError:
                 pass
             except BackendError:

@@ -47,6 +47,7 @@ class Reply:
         self.tokens: list[int] = []
         self.cached = 0  # dialogue tokens that Triton holds; at 0, the next step is a prefill
         self.finish: Finish | None = None
+        self.log_probability = 0.0  # of the tokens that it had at its last prefill, where the model reports it
         self._proposed: list[int] = []
         self._end_tokens = end_tokens
         self._text = TextStream(tokenizer, request.sampling.stop)
@@ -65,8 +66,10 @@ class Reply:
         """The length below which the next step must not end the reply."""
         return self.request.sampling.max_tokens if self._owed() else self.request.sampling.min_tokens
 
-    def advance(self, sampled: list[int], proposed: list[int]) -> str:
+    def advance(self, sampled: list[int], proposed: list[int], log_probability: float = 0.0) -> str:
         """Take a step's tokens, as far as the reply's end, and return any new text."""
+        if not self.cached:
+            self.log_probability = log_probability
         text = "".join(self._take(token) for token in sampled if not self.finish)
         self.cached = len(self.request.prompt.context) + len(self.tokens) - 1
         self._proposed = proposed

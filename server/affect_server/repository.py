@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import secrets
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -13,11 +14,17 @@ from affect_server.records import Record
 
 PARTS = ("lm_a", "ecc_layer", "lm_b")
 ENSEMBLE = "eccrg"
+STATELESS = ("discriminator", "retriever", "matcher")
+GENERATORS = ("neutral_generator", "affective_generator")
+Flow = Literal["generate", "retrieve"]
+FLOWS: dict[Flow, tuple[str, ...]] = {"generate": PARTS, "retrieve": (*STATELESS, *GENERATORS)}
+MODELS = tuple(model for models in FLOWS.values() for model in models)
+Format = Literal["onnx", "torchscript"]
 
 
 @dataclass(frozen=True)
 class Manifest(Record):
-    """What a version folder says about itself."""
+    """What a decoder's version folder says about itself."""
 
     FILE = "manifest.json"
     KIND = "model version"
@@ -37,6 +44,25 @@ class Manifest(Record):
     end_tokens: list[int] = dataclasses.field(default_factory=list)  # of a part that samples
     shortlist: list[int] = dataclasses.field(default_factory=list)  # the tokens its drafter can guess, if it has one
     emotions: dict[str, str] = dataclasses.field(default_factory=dict)
+    fillers: list[str] = dataclasses.field(default_factory=list)  # words that a generator's rewrites may not add
+    parity: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StatelessManifest(Record):
+    """What the version folder of a model without a cache says about itself."""
+
+    FILE = Manifest.FILE
+    KIND = Manifest.KIND
+    FORMAT_VERSION = 1
+
+    model: str
+    base_model: str
+    revision: str | None
+    fingerprint: str  # equal for versions that give the same outputs
+    format: Format
+    precision: str
+    architecture: str = ""  # of a matcher
     parity: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
@@ -47,20 +73,25 @@ class Repository:
         self.state = self.root / ".affectserve"
         self.admin_token_path = self.state / "admin-token"
 
-    def prepare(self) -> None:
+    def prepare(self, models: Collection[str] = MODELS) -> None:
         """Create the model folders and their configs. A config that exists is the operator's and is left alone."""
         try:
             self.state.mkdir(parents=True, exist_ok=True)
-            for model in (*PARTS, ENSEMBLE):
-                config = self.root / model / "config.pbtxt"
-                if not config.exists():
-                    config.parent.mkdir(exist_ok=True)
-                    draft = self.state / f"config.{os.getpid()}"
-                    draft.write_bytes((resources.files("affect_models") / model / "config.pbtxt").read_bytes())
-                    draft.replace(config)
+            for model in (*models, ENSEMBLE):
+                if not self.config(model).exists():
+                    self.write_config(model, (resources.files("affect_models") / model / "config.pbtxt").read_text())
             (self.root / ENSEMBLE / "1").mkdir(exist_ok=True)  # Triton wants a version folder, even for an ensemble
         except OSError as error:
             raise AffectError(f"cannot use {self.root} as the model repository: {error}") from error
+
+    def config(self, model: str) -> Path:
+        return self.root / model / "config.pbtxt"
+
+    def write_config(self, model: str, text: str) -> None:
+        self.config(model).parent.mkdir(exist_ok=True)
+        draft = self.state / f"config.{os.getpid()}"
+        draft.write_text(text)
+        draft.replace(self.config(model))
 
     def folder(self, model: str, version: int) -> Path:
         return self.root / model / str(version)
@@ -68,8 +99,8 @@ class Repository:
     def versions(self, model: str) -> list[int]:
         return sorted(int(path.name) for path in (self.root / model).glob("*/") if path.name.isdecimal())
 
-    def missing_parts(self) -> list[str]:
-        return [part for part in PARTS if not self.versions(part)]
+    def missing(self, models: Iterable[str]) -> list[str]:
+        return [model for model in models if not self.versions(model)]
 
     def backbones(self, model: str) -> dict[int, str]:
         return {version: Manifest.load(self.folder(model, version)).backbone for version in self.versions(model)}

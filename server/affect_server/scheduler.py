@@ -81,7 +81,7 @@ class Scheduler:
                 refused.append(reply)
                 if result.status == Status.FULL:
                     self._admit_after = now + FULL_RETRY_S
-            elif (text := reply.advance(result.sampled, result.proposed)) or reply.finish:
+            elif (text := reply.advance(result.sampled, result.proposed, result.log_probability)) or reply.finish:
                 news.append((reply, text))
                 if reply.finish:
                     self.remove(reply)

@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import signal
-import sys
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +17,17 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from affect.v1 import affect_service_pb2_grpc as pb_grpc
-from affect_server.engine import Engine
 from affect_server.errors import AffectError
 from affect_server.flags import environment_without_flags, flag
+from affect_server.generation import Generation
 from affect_server.launcher import EmbeddedTriton, embedded_triton, find_wheel
 from affect_server.monitor import SERVICE, Monitor
-from affect_server.release import Release
-from affect_server.repository import Repository
-from affect_server.scheduler import Limits, Scheduler
+from affect_server.rdr.retrieval import Retrieval, RetrievalSettings
+from affect_server.repository import FLOWS, Flow, Repository
+from affect_server.scheduler import Limits
 from affect_server.service import AffectService
-from affect_server.triton import PinnedEnsemble, Triton
+from affect_server.staging import export_command
+from affect_server.triton import Triton
 
 DRAIN_S = 10
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -36,13 +36,14 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings(Limits):
+class ServeSettings(Limits, RetrievalSettings):
     port: int = flag("gRPC port; 0 picks a free one", 50051, low=0, high=65535)
     host: str = flag("IP address to listen on", "127.0.0.1")
     allow_unauthenticated: bool = flag(
         "allow a --host beyond loopback, although calls are neither checked nor encrypted", False
     )
     repository: Path = flag("Triton model repository", Path("model_repository"))
+    flows: tuple[Flow, ...] = flag("what to serve; retrieve brings Rewrite and Classify too (default: both)", ())
     triton: str | None = flag("HOST:PORT of a Triton that serves the same repository (default: start one)", None)
     triton_port: int = flag("loopback port of the embedded Triton; 0 picks a free one", 0, low=0, high=65535)
 
@@ -87,15 +88,11 @@ async def _start(settings: ServeSettings, stack: contextlib.AsyncExitStack, stop
 
     server, address = _bind(settings)
     repository = Repository(settings.repository)
-    repository.prepare()
-    if repository.missing_parts():
-        await _export_shipped(repository)
-    release = Release.newest(repository)
-    if settings.max_prompt_tokens + settings.max_output_tokens > release.max_positions:
-        raise AffectError(
-            f"--max-prompt-tokens and --max-output-tokens must add up to at most "
-            f"the model's {release.max_positions} positions"
-        )
+    names = settings.flows or tuple(FLOWS)
+    models = [model for name in names for model in FLOWS[name]]
+    repository.prepare(models)
+    if missing := repository.missing(models):
+        await _export_shipped(repository, missing)
 
     secret, secret_place = _admin_token(repository)
     embedded = (
@@ -105,6 +102,9 @@ async def _start(settings: ServeSettings, stack: contextlib.AsyncExitStack, stop
     )
     triton = Triton(embedded.address if embedded else str(settings.triton), secret)
     stack.push_async_callback(triton.client.close)
+    generation = Generation(repository, triton, settings) if "generate" in names else None
+    retrieval = Retrieval(repository, triton, settings) if "retrieve" in names else None
+    flows = [flow for flow in (generation, retrieval) if flow]
     if embedded:
         stack.callback(watch(_raise_on_exit(embedded)).cancel)
     await triton.wait_until_live(TRITON_START_S)
@@ -113,23 +113,22 @@ async def _start(settings: ServeSettings, stack: contextlib.AsyncExitStack, stop
             embedded.hide(secret)
         except OSError as error:
             logger.warning("other users of this machine can read the admin secret in Triton's command line (%s)", error)
-    ensemble = PinnedEnsemble(triton, release.versions)
-    await ensemble.load()
+    await asyncio.gather(*(model.load() for flow in flows for model in flow.models))
 
-    engine = Engine(Scheduler(settings, release.encoder.max_condition_tokens(settings.max_output_tokens)), ensemble)
-    stack.push_async_callback(asyncio.wait, [watch(engine.run())], timeout=DRAIN_S)
-    stack.callback(engine.close)
-    monitor = Monitor(engine, release)
+    for engine in (engine for flow in flows for engine in flow.engines):
+        stack.push_async_callback(asyncio.wait, [watch(engine.run())], timeout=DRAIN_S)
+        stack.callback(engine.close)
+    monitor = Monitor([flow.probe for flow in flows])
     await monitor.probe()
     stack.callback(watch(monitor.run(fatal=embedded is not None)).cancel)
 
-    pb_grpc.add_AffectServiceServicer_to_server(AffectService(engine, release, settings), server)
+    pb_grpc.add_AffectServiceServicer_to_server(AffectService(generation, retrieval, monitor.failed), server)
     health_pb2_grpc.add_HealthServicer_to_server(monitor.health, server)
     reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     await server.start()
     stack.push_async_callback(server.stop, DRAIN_S)
     stack.push_async_callback(monitor.health.enter_graceful_shutdown)
-    versions = ", ".join(f"{part} {version}" for part, version in release.versions.items())
+    versions = ", ".join(f"{model} {version}" for flow in flows for model, version in flow.versions.items())
     print(f"Triton at {triton.address} has {versions}; its admin secret is in {secret_place}")
     print(f"affectserve is ready at {address}", flush=True)
 
@@ -164,19 +163,21 @@ def _admin_token(repository: Repository) -> tuple[str, str]:
     return secret, place
 
 
-async def _export_shipped(repository: Repository) -> None:
+async def _export_shipped(repository: Repository, models: list[str]) -> None:
     """In a child process, so that the orchestrator never imports torch."""
     logger.info(
-        "first start: exporting the shipped weights to %s, after a download of 1.5 GB unless it is cached",
+        "exporting the shipped %s to %s, after a download of up to 2.9 GB unless it is cached",
+        ", ".join(models),
         repository.root,
     )
-    command = ["-m", "affect_server", "export", "--only-missing", f"--repository={repository.root}"]
     process = await asyncio.create_subprocess_exec(
-        sys.executable, *command, env=environment_without_flags(), start_new_session=True
+        *export_command(repository, models), env=environment_without_flags(), start_new_session=True
     )
     try:
         if await process.wait():
-            raise AffectError("the export failed, for the reason above")
+            raise AffectError(
+                "the export failed, for the reason above; with --flows, one flow can be served without the other"
+            )
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()  # safe at any point: the next export clears up after it

@@ -9,6 +9,8 @@ drafts, which are guesses at the tokens after it (decode). With no tokens, it is
 
 The answer is `next_sequences`, the same rows with their results filled in, and `next_tokens`. A row of that holds the
 sampled tokens, one more than the drafts that proved right, and then the drafts proposed for the next step.
+A model whose config lists `log_probabilities` also scores text: for a prefill, it gives that of the reply tokens that
+the sequence brought.
 """
 
 import enum
@@ -64,10 +66,16 @@ class Result(NamedTuple):
     status: int
     sampled: list[int]
     proposed: list[int]
+    log_probability: float = 0.0
 
 
-def read_results(sequences: NDArray[np.int64], tokens: NDArray[np.int32]) -> list[Result]:
+def read_results(
+    sequences: NDArray[np.int64], tokens: NDArray[np.int32], log_probabilities: NDArray[np.float64] | None
+) -> list[Result]:
+    scores = [0.0] * len(tokens) if log_probabilities is None else log_probabilities.tolist()
     return [
-        Result(status, row[:sampled], row[sampled : sampled + proposed])
-        for (status, sampled, proposed), row in zip(sequences[:, Field.STATUS :].tolist(), tokens.tolist(), strict=True)
+        Result(status, row[:sampled], row[sampled : sampled + proposed], score)
+        for (status, sampled, proposed), row, score in zip(
+            sequences[:, Field.STATUS :].tolist(), tokens.tolist(), scores, strict=True
+        )
     ]

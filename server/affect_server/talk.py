@@ -2,16 +2,13 @@
 
 import contextlib
 import dataclasses
-import json
 import sys
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import grpc
-from google.protobuf import json_format
-
-from affect_server.client import DEFAULT_SERVER, Client, Emotion, Options
+from affect_server.calling import SamplingSettings, as_json, explaining_failures
+from affect_server.client import Client, Emotion, Options
 from affect_server.errors import AffectError
 from affect_server.flags import flag
 
@@ -22,20 +19,10 @@ CHAT_HELP = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class TalkSettings:
-    server: str = flag("HOST:PORT of the service", DEFAULT_SERVER)
-    json: bool = flag("print each whole response as a line of JSON", False)
+class TalkSettings(SamplingSettings):
     emotion: Emotion | None = flag("the emotion to show", None)
     content: str | None = flag("a phrase to work into the reply", None)
     require_content: bool = flag("guarantee that the reply holds the content", False)
-    temperature: float | None = flag("0 is greedy (default: 0.7)", None)
-    top_p: float | None = flag("share of the probability to keep (default: 0.9)", None)
-    top_k: int | None = flag("number of likeliest tokens to keep (default: all)", None)
-    repetition_penalty: float | None = flag("from 1, the default, to 2", None)
-    seed: int | None = flag("repeats a reply (default: random)", None)
-    min_tokens: int | None = flag("the reply cannot end sooner (default: 1)", None)
-    max_tokens: int | None = flag("the reply is cut here (default: the server's limit)", None)
-    stop: tuple[str, ...] = flag("strings that end the reply", ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,29 +73,14 @@ def chat(settings: TalkSettings) -> None:
 
 
 def _print_reply(client: Client, context: Sequence[str], settings: TalkSettings, warn: bool) -> str:
-    options = typing.cast(Options, {name: getattr(settings, name) for name in Options.__annotations__})
     text = ""
     with explaining_failures(settings.server):
-        for message in client.stream(context, **options):
+        for message in client.stream(context, **settings.options(Options)):
             text += message.text
             if not settings.json:
                 print(message.text, end="", flush=True)
     message.text = text
-    fields = json_format.MessageToDict(
-        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-    )
-    print(json.dumps(fields, ensure_ascii=False) if settings.json else "", flush=True)
+    print(as_json(message) if settings.json else "", flush=True)
     if warn and message.dropped_turn_count:
         print(f"note: the oldest {message.dropped_turn_count} turns did not fit and were left out", file=sys.stderr)
     return text
-
-
-@contextlib.contextmanager
-def explaining_failures(server: str) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        hint = f" (is `affectserve serve` running at {server}?)" if error.code() == grpc.StatusCode.UNAVAILABLE else ""
-        raise AffectError(f"{error.code().name}: {error.details()}{hint}") from error
-    except ValueError as error:  # protobuf refuses what the wire cannot carry
-        raise AffectError(f"the request cannot be sent: {error}") from error

@@ -1,7 +1,8 @@
 """Turns a wire request into a `Request` that inner code can trust."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from affect.v1 import affect_service_pb2 as pb
 from affect_server.errors import InvalidRequestError
@@ -15,8 +16,8 @@ MAX_STOP_CHARACTERS = 64
 
 def validate(message: pb.GenerateRequest | pb.StreamGenerateRequest, encoder: PromptEncoder, limits: Limits) -> Request:
     """Raises `InvalidRequestError`, naming the field, its limit and the value. It never quotes the user's text."""
-    sampling = _sampling(message.sampling, limits)
-    emotion = _emotion(message.emotion, encoder)
+    sampling = validate_sampling(message.sampling, limits)
+    emotion = enum_name("emotion", pb.Emotion, message.emotion, encoder.emotions)
     turns = _turns(message.context, encoder, limits.max_prompt_tokens)
     content = _tokens("content", message.content, encoder, limits.max_output_tokens)
     if message.require_content and not content:
@@ -57,16 +58,17 @@ def _tokens(field: str, text: str, encoder: PromptEncoder, limit: int) -> tuple[
     return tokens
 
 
-def _emotion(value: pb.Emotion.ValueType, encoder: PromptEncoder) -> str | None:
-    if value == pb.EMOTION_UNSPECIFIED:
+def enum_name(field: str, kind: Any, value: int, allowed: Collection[str]) -> str | None:
+    """The value's name in lower case and without its prefix; None if it is unspecified."""
+    if not value:
         return None
-    name = pb.Emotion.Name(value).removeprefix("EMOTION_").lower() if value in pb.Emotion.values() else str(value)
-    if name not in encoder.emotions:
-        raise InvalidRequestError(f"emotion must be one of {', '.join(encoder.emotions)}; got {name}")
+    name: str = kind.Name(value).partition("_")[2].lower() if value in kind.values() else str(value)
+    if name not in allowed:
+        raise InvalidRequestError(f"{field} must be one of {', '.join(allowed)}; got {name}")
     return name
 
 
-def _sampling(message: pb.Sampling, limits: Limits) -> Sampling:
+def validate_sampling(message: pb.Sampling, limits: Limits) -> Sampling:
     given = {field.name: value for field, value in message.ListFields()}
     given["stop"] = tuple(message.stop[:MAX_STOP_COUNT])
     given.setdefault("seed", secrets.randbits(53))  # few enough bits to survive JSON in any language

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file, save_model
@@ -72,9 +73,22 @@ def load_base(name: str, revision: str | None) -> GPT2LMHeadModel:
         raise AffectError(f"cannot load the base model {name}: {error}") from error
 
 
+def pin(name: str, revision: str) -> tuple[str, str | None]:
+    """A base model as a checkpoint records it: a folder's full path, or a hub name with the revision's commit."""
+    if Path(name).is_dir():
+        return str(Path(name).resolve()), None
+    try:
+        return name, Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except (OSError, ValueError) as error:
+        raise AffectError(f"cannot load the base model {name}: {error}") from error
+
+
+def load_tokenizer(name: str, revision: str | None) -> Tokenizer:
+    return Tokenizer.from_str(AutoTokenizer.from_pretrained(name, revision=revision).backend_tokenizer.to_str())
+
+
 def load_encoder(config: CheckpointConfig) -> PromptEncoder:
-    tokenizer = AutoTokenizer.from_pretrained(config.base_model, revision=config.revision)
-    return PromptEncoder(Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), config.emotions)
+    return PromptEncoder(load_tokenizer(config.base_model, config.revision), config.emotions)
 
 
 def with_adapter(model: GPT2LMHeadModel, rank: int) -> PeftModel:
@@ -95,7 +109,7 @@ def save_language_model(model: GPT2LMHeadModel | PeftModel, folder: Path) -> Non
 def load_language_model(folder: Path) -> GPT2LMHeadModel:
     """The tuned model, frozen, with any adapter merged in."""
     config = CheckpointConfig.load(folder)
-    weights = _read_weights(folder / LANGUAGE_MODEL)
+    weights = read_weights(folder / LANGUAGE_MODEL)
     model = load_base(config.base_model, config.revision)
     if config.lora_rank:
         adapted = with_adapter(model, config.lora_rank)
@@ -153,7 +167,7 @@ def backbone_fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def _read_weights(path: Path) -> dict[str, Tensor]:
+def read_weights(path: Path) -> dict[str, Tensor]:
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:
@@ -161,7 +175,7 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def _load_module(module: nn.Module, path: Path) -> None:
-    stored = _read_weights(path)
+    stored = read_weights(path)
     weights = {
         name: value * stored.get(f"{name}.scale", 1) for name, value in stored.items() if not name.endswith(".scale")
     }

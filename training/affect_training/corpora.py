@@ -1,42 +1,28 @@
 """Readers for dialogue files and GoEmotions. Any file may be gzip'ed."""
 
 import csv
-import gzip
 import hashlib
 import io
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from affect_server.errors import AffectError
+from affect_server.tables import json_lines, read_text, suffix_of
 
 Dialogue = tuple[str, ...]
 Half = Literal["tune", "report"]
 
 
-def read_text(path: Path) -> str:
-    opener: Any = gzip.open if path.suffix == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            return str(file.read())
-    except UnicodeDecodeError as error:
-        raise AffectError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise AffectError(f"cannot read {path}: {error}") from error
-
-
 def read_dialogues(path: Path) -> list[Dialogue]:
     """Dialogues of two or more turns, with white space folded and blank turns left out."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(path)
     if suffix not in _READERS:
         raise AffectError(f"{path}: a dialogue file must end in {', '.join(_READERS)}, with or without .gz")
     try:
-        cleaned = [
-            tuple(" ".join(t.split()) for t in turns if t.strip()) for turns in _READERS[suffix](read_text(path))
-        ]
+        cleaned = [tuple(" ".join(t.split()) for t in turns if t.strip()) for turns in _READERS[suffix](path)]
     except ValueError as error:
         raise AffectError(f"{path}: {error}") from error
     dialogues = [turns for turns in cleaned if len(turns) >= 2]
@@ -64,31 +50,27 @@ def read_goemotions(path: Path, label_count: int) -> list[tuple[str, list[int]]]
     return rows
 
 
-def _json_lines(text: str) -> Iterator[list[str]]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} is not JSON: {error.msg}") from error
+def _json_lines(path: Path) -> Iterator[list[str]]:
+    for place, record in json_lines(path):
         match record:
             case {"utterances": list(turns)} if all(isinstance(turn, str) for turn in turns):
                 yield turns
             case _:
-                raise ValueError(f'line {number} needs "utterances", a list of strings')
+                raise AffectError(f'{place} needs "utterances", a list of strings')
 
 
-def _topical_chat(text: str) -> Iterator[list[str]]:
+def _topical_chat(path: Path) -> Iterator[list[str]]:
     try:
-        yield from ([turn["message"].strip() for turn in chat["content"]] for chat in json.loads(text).values())
+        yield from (
+            [turn["message"].strip() for turn in chat["content"]] for chat in json.loads(read_text(path)).values()
+        )
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError('expected Topical-Chat\'s form, {id: {"content": [{"message": ...}]}}') from error
 
 
-def _synthetic_persona_chat(text: str) -> Iterator[list[str]]:
+def _synthetic_persona_chat(path: Path) -> Iterator[list[str]]:
     column = "Best Generated Conversation"
-    rows = csv.DictReader(io.StringIO(text))
+    rows = csv.DictReader(io.StringIO(read_text(path)))
     if column not in (rows.fieldnames or ()):
         raise ValueError(f'expected Synthetic-Persona-Chat\'s form, comma-separated with a column "{column}"')
     for row in rows:
@@ -96,7 +78,7 @@ def _synthetic_persona_chat(text: str) -> Iterator[list[str]]:
         yield [turn for turn in re.findall(r"^\s*User \d: (.*)$", row[column] or "", re.MULTILINE) if "[" not in turn]
 
 
-_READERS: dict[str, Callable[[str], Iterator[list[str]]]] = {
+_READERS: dict[str, Callable[[Path], Iterator[list[str]]]] = {
     ".jsonl": _json_lines,
     ".json": _topical_chat,
     ".csv": _synthetic_persona_chat,

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import GPT2LMHeadModel
@@ -20,12 +19,13 @@ from affect_training.checkpoint import (
     CheckpointConfig,
     load_base,
     load_encoder,
+    pin,
     record_of,
     save_language_model,
     with_adapter,
 )
 from affect_training.corpora import Dialogue, read_dialogues
-from affect_training.loop import DEVICE, RunSettings, compute_dtype, fit, length_batches
+from affect_training.loop import DEVICE, RunSettings, compute_dtype, fit, length_batches, lower_frozen_layers
 
 IGNORED = -100
 
@@ -60,10 +60,8 @@ class LanguageModelSettings(DialogueSettings):
 
 
 def lower_frozen_precision(model: nn.Module, gpt2: GPT2LMHeadModel) -> None:
-    """Store frozen matrices in the compute type, which spares autocast from converting them at every step."""
-    for module in model.modules():
-        if isinstance(module, Conv1D) and not module.weight.requires_grad:
-            module.to(compute_dtype())
+    """Store the frozen layers and the head in the compute type."""
+    lower_frozen_layers(model, Conv1D)
     embeddings = gpt2.transformer.wte.weight
     if not embeddings.requires_grad:
         # Centring leaves the softmax as it is, and brings logits from about -100 to near 0, where bf16 is exact enough.
@@ -72,15 +70,8 @@ def lower_frozen_precision(model: nn.Module, gpt2: GPT2LMHeadModel) -> None:
 
 def train_language_model(settings: LanguageModelSettings) -> None:
     corpora = settings.read()
-    if Path(settings.base_model).is_dir():
-        name, revision = str(Path(settings.base_model).resolve()), None
-        gpt2 = load_base(name, revision)
-    else:
-        gpt2 = load_base(settings.base_model, settings.revision)
-        name, revision = (
-            settings.base_model,
-            Path(hf_hub_download(settings.base_model, "config.json", revision=settings.revision)).parent.name,
-        )
+    name, revision = pin(settings.base_model, settings.revision)
+    gpt2 = load_base(name, revision)
     config = CheckpointConfig(name, revision, settings.lora_rank, training={"language_model": record_of(settings)})
     encoder = load_encoder(config)
     max_tokens = min(settings.max_tokens, gpt2.config.n_positions)

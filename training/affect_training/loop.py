@@ -18,6 +18,7 @@ from affect_server.errors import AffectError
 from affect_server.flags import flag
 
 T = TypeVar("T")
+Losses = Callable[[int], dict[str, Tensor]]
 SAVE_EVERY_S = 60
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -44,6 +45,13 @@ def autocast() -> torch.autocast:
     return torch.autocast(DEVICE.type, torch.bfloat16, enabled=compute_dtype() == torch.bfloat16)
 
 
+def lower_frozen_layers(model: nn.Module, kind: type[nn.Module]) -> None:
+    """Store frozen layers of this kind in the compute type, which spares autocast from converting them at each step."""
+    for module in model.modules():
+        if isinstance(module, kind) and not module.weight.requires_grad:
+            module.to(compute_dtype())
+
+
 def length_batches(items: Sequence[T], length: Callable[[T], int], size: int, steps: int, seed: int) -> list[list[T]]:
     """`steps` shuffled batches whose members are of like length, which wastes little on padding."""
     rng = random.Random(seed)
@@ -60,7 +68,7 @@ def length_batches(items: Sequence[T], length: Callable[[T], int], size: int, st
 def fit(
     model: nn.Module,
     groups: list[dict[str, Any]],
-    losses: Callable[[int], dict[str, Tensor]],
+    losses: Losses,
     steps: int,
     settings: RunSettings,
 ) -> None:

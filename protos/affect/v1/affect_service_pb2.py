@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x61\x66\x66\x65\x63t/v1/affect_service.proto\x12\taffect.v1\"\x93\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x02H\x01\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\x1f\n\x12repetition_penalty\x18\x04 \x01(\x02H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x03\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x06 \x01(\x05H\x04\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x07 \x01(\x05H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\tB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\r\n\x0b_min_tokensB\r\n\x0b_max_tokens\"\x98\x01\n\x0fGenerateRequest\x12\x0f\n\x07\x63ontext\x18\x01 \x03(\t\x12#\n\x07\x65motion\x18\x02 \x01(\x0e\x32\x12.affect.v1.Emotion\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12\x17\n\x0frequire_content\x18\x04 \x01(\x08\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.affect.v1.Sampling\"\xb0\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.affect.v1.FinishReason\x12\x0c\n\x04seed\x18\x03 \x01(\x03\x12\x1a\n\x12prompt_token_count\x18\x04 \x01(\x05\x12\x1a\n\x12output_token_count\x18\x05 \x01(\x05\x12\x46\n\x0emodel_versions\x18\x06 \x03(\x0b\x32..affect.v1.GenerateResponse.ModelVersionsEntry\x12\x1a\n\x12\x64ropped_turn_count\x18\x07 \x01(\x05\x1a\x34\n\x12ModelVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x9e\x01\n\x15StreamGenerateRequest\x12\x0f\n\x07\x63ontext\x18\x01 \x03(\t\x12#\n\x07\x65motion\x18\x02 \x01(\x0e\x32\x12.affect.v1.Emotion\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12\x17\n\x0frequire_content\x18\x04 \x01(\x08\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.affect.v1.Sampling\"\xbc\x02\n\x16StreamGenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.affect.v1.FinishReason\x12\x0c\n\x04seed\x18\x03 \x01(\x03\x12\x1a\n\x12prompt_token_count\x18\x04 \x01(\x05\x12\x1a\n\x12output_token_count\x18\x05 \x01(\x05\x12L\n\x0emodel_versions\x18\x06 \x03(\x0b\x32\x34.affect.v1.StreamGenerateResponse.ModelVersionsEntry\x12\x1a\n\x12\x64ropped_turn_count\x18\x07 \x01(\x05\x1a\x34\n\x12ModelVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01*\xb5\x01\n\x07\x45motion\x12\x17\n\x13\x45MOTION_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45MOTION_ADMIRATION\x10\x01\x12\x14\n\x10\x45MOTION_APPROVAL\x10\x02\x12\x12\n\x0e\x45MOTION_CARING\x10\x03\x12\x0f\n\x0b\x45MOTION_JOY\x10\x04\x12\x13\n\x0f\x45MOTION_SADNESS\x10\x05\x12\x14\n\x10\x45MOTION_SURPRISE\x10\x06\x12\x13\n\x0f\x45MOTION_NEUTRAL\x10\x07*\x82\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TURN\x10\x01\x12\x1c\n\x18\x46INISH_REASON_MAX_TOKENS\x10\x02\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x03\x32\xad\x01\n\rAffectService\x12\x43\n\x08Generate\x12\x1a.affect.v1.GenerateRequest\x1a\x1b.affect.v1.GenerateResponse\x12W\n\x0eStreamGenerate\x12 .affect.v1.StreamGenerateRequest\x1a!.affect.v1.StreamGenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1e\x61\x66\x66\x65\x63t/v1/affect_service.proto\x12\taffect.v1\"\x93\x02\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x02H\x01\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\x05\x12\x1f\n\x12repetition_penalty\x18\x04 \x01(\x02H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x03\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x06 \x01(\x05H\x04\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x07 \x01(\x05H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\tB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\r\n\x0b_min_tokensB\r\n\x0b_max_tokens\"\x98\x01\n\x0fGenerateRequest\x12\x0f\n\x07\x63ontext\x18\x01 \x03(\t\x12#\n\x07\x65motion\x18\x02 \x01(\x0e\x32\x12.affect.v1.Emotion\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12\x17\n\x0frequire_content\x18\x04 \x01(\x08\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.affect.v1.Sampling\"\xb0\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.affect.v1.FinishReason\x12\x0c\n\x04seed\x18\x03 \x01(\x03\x12\x1a\n\x12prompt_token_count\x18\x04 \x01(\x05\x12\x1a\n\x12output_token_count\x18\x05 \x01(\x05\x12\x46\n\x0emodel_versions\x18\x06 \x03(\x0b\x32..affect.v1.GenerateResponse.ModelVersionsEntry\x12\x1a\n\x12\x64ropped_turn_count\x18\x07 \x01(\x05\x1a\x34\n\x12ModelVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x9e\x01\n\x15StreamGenerateRequest\x12\x0f\n\x07\x63ontext\x18\x01 \x03(\t\x12#\n\x07\x65motion\x18\x02 \x01(\x0e\x32\x12.affect.v1.Emotion\x12\x0f\n\x07\x63ontent\x18\x03 \x01(\t\x12\x17\n\x0frequire_content\x18\x04 \x01(\x08\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.affect.v1.Sampling\"\xbc\x02\n\x16StreamGenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.affect.v1.FinishReason\x12\x0c\n\x04seed\x18\x03 \x01(\x03\x12\x1a\n\x12prompt_token_count\x18\x04 \x01(\x05\x12\x1a\n\x12output_token_count\x18\x05 \x01(\x05\x12L\n\x0emodel_versions\x18\x06 \x03(\x0b\x32\x34.affect.v1.StreamGenerateResponse.ModelVersionsEntry\x12\x1a\n\x12\x64ropped_turn_count\x18\x07 \x01(\x05\x1a\x34\n\x12ModelVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xce\x01\n\x0fRetrieveRequest\x12\x0f\n\x07\x63ontext\x18\x01 \x03(\t\x12%\n\x08polarity\x18\x02 \x01(\x0e\x32\x13.affect.v1.Polarity\x12%\n\x08strategy\x18\x03 \x01(\x0e\x32\x13.affect.v1.Strategy\x12\x12\n\ncandidates\x18\x04 \x03(\t\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.affect.v1.Sampling\x12!\n\x06ranker\x18\x06 \x01(\x0e\x32\x11.affect.v1.Ranker\"\xd4\x02\n\x10RetrieveResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x0bsource_text\x18\x02 \x01(\t\x12\x11\n\trewritten\x18\x03 \x01(\x08\x12\x11\n\tsatisfied\x18\x04 \x01(\x08\x12\x46\n\x0emodel_versions\x18\x05 \x03(\x0b\x32..affect.v1.RetrieveResponse.ModelVersionsEntry\x12\x11\n\tsource_id\x18\x06 \x01(\t\x12\x15\n\rskipped_count\x18\x07 \x01(\x05\x12%\n\x08polarity\x18\x08 \x01(\x0e\x32\x13.affect.v1.Polarity\x12\x0c\n\x04seed\x18\t \x01(\x03\x12\x1a\n\x12\x64ropped_turn_count\x18\n \x01(\x05\x1a\x34\n\x12ModelVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"l\n\x0eRewriteRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12%\n\x08polarity\x18\x02 \x01(\x0e\x32\x13.affect.v1.Polarity\x12%\n\x08sampling\x18\x03 \x01(\x0b\x32\x13.affect.v1.Sampling\"\xd4\x01\n\x0fRewriteResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\tsatisfied\x18\x02 \x01(\x08\x12\x15\n\rdeleted_words\x18\x03 \x03(\t\x12\x45\n\x0emodel_versions\x18\x04 \x03(\x0b\x32-.affect.v1.RewriteResponse.ModelVersionsEntry\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x1a\x34\n\x12ModelVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\" \n\x0f\x43lassifyRequest\x12\r\n\x05texts\x18\x01 \x03(\t\"\xbc\x01\n\x10\x43lassifyResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.affect.v1.Classification\x12\x46\n\x0emodel_versions\x18\x02 \x03(\x0b\x32..affect.v1.ClassifyResponse.ModelVersionsEntry\x1a\x34\n\x12ModelVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"l\n\x0e\x43lassification\x12%\n\x08polarity\x18\x01 \x01(\x0e\x32\x13.affect.v1.Polarity\x12\x10\n\x08positive\x18\x02 \x01(\x02\x12\x0f\n\x07neutral\x18\x03 \x01(\x02\x12\x10\n\x08negative\x18\x04 \x01(\x02*\xb5\x01\n\x07\x45motion\x12\x17\n\x13\x45MOTION_UNSPECIFIED\x10\x00\x12\x16\n\x12\x45MOTION_ADMIRATION\x10\x01\x12\x14\n\x10\x45MOTION_APPROVAL\x10\x02\x12\x12\n\x0e\x45MOTION_CARING\x10\x03\x12\x0f\n\x0b\x45MOTION_JOY\x10\x04\x12\x13\n\x0f\x45MOTION_SADNESS\x10\x05\x12\x14\n\x10\x45MOTION_SURPRISE\x10\x06\x12\x13\n\x0f\x45MOTION_NEUTRAL\x10\x07*\x82\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TURN\x10\x01\x12\x1c\n\x18\x46INISH_REASON_MAX_TOKENS\x10\x02\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x03*h\n\x08Polarity\x12\x18\n\x14POLARITY_UNSPECIFIED\x10\x00\x12\x15\n\x11POLARITY_POSITIVE\x10\x01\x12\x14\n\x10POLARITY_NEUTRAL\x10\x02\x12\x15\n\x11POLARITY_NEGATIVE\x10\x03*b\n\x08Strategy\x12\x18\n\x14STRATEGY_UNSPECIFIED\x10\x00\x12\x14\n\x10STRATEGY_REWRITE\x10\x01\x12\x13\n\x0fSTRATEGY_RERANK\x10\x02\x12\x11\n\rSTRATEGY_BASE\x10\x03*f\n\x06Ranker\x12\x16\n\x12RANKER_UNSPECIFIED\x10\x00\x12\x12\n\x0eRANKER_ENCODER\x10\x01\x12\x0e\n\nRANKER_SMN\x10\x02\x12\x0e\n\nRANKER_MSN\x10\x03\x12\x10\n\x0cRANKER_BLEND\x10\x04\x32\xf9\x02\n\rAffectService\x12\x43\n\x08Generate\x12\x1a.affect.v1.GenerateRequest\x1a\x1b.affect.v1.GenerateResponse\x12W\n\x0eStreamGenerate\x12 .affect.v1.StreamGenerateRequest\x1a!.affect.v1.StreamGenerateResponse0\x01\x12\x43\n\x08Retrieve\x12\x1a.affect.v1.RetrieveRequest\x1a\x1b.affect.v1.RetrieveResponse\x12@\n\x07Rewrite\x12\x19.affect.v1.RewriteRequest\x1a\x1a.affect.v1.RewriteResponse\x12\x43\n\x08\x43lassify\x12\x1a.affect.v1.ClassifyRequest\x1a\x1b.affect.v1.ClassifyResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,10 +35,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATERESPONSE_MODELVERSIONSENTRY']._serialized_options = b'8\001'
   _globals['_STREAMGENERATERESPONSE_MODELVERSIONSENTRY']._loaded_options = None
   _globals['_STREAMGENERATERESPONSE_MODELVERSIONSENTRY']._serialized_options = b'8\001'
-  _globals['_EMOTION']._serialized_start=1266
-  _globals['_EMOTION']._serialized_end=1447
-  _globals['_FINISHREASON']._serialized_start=1450
-  _globals['_FINISHREASON']._serialized_end=1580
+  _globals['_RETRIEVERESPONSE_MODELVERSIONSENTRY']._loaded_options = None
+  _globals['_RETRIEVERESPONSE_MODELVERSIONSENTRY']._serialized_options = b'8\001'
+  _globals['_REWRITERESPONSE_MODELVERSIONSENTRY']._loaded_options = None
+  _globals['_REWRITERESPONSE_MODELVERSIONSENTRY']._serialized_options = b'8\001'
+  _globals['_CLASSIFYRESPONSE_MODELVERSIONSENTRY']._loaded_options = None
+  _globals['_CLASSIFYRESPONSE_MODELVERSIONSENTRY']._serialized_options = b'8\001'
+  _globals['_EMOTION']._serialized_start=2478
+  _globals['_EMOTION']._serialized_end=2659
+  _globals['_FINISHREASON']._serialized_start=2662
+  _globals['_FINISHREASON']._serialized_end=2792
+  _globals['_POLARITY']._serialized_start=2794
+  _globals['_POLARITY']._serialized_end=2898
+  _globals['_STRATEGY']._serialized_start=2900
+  _globals['_STRATEGY']._serialized_end=2998
+  _globals['_RANKER']._serialized_start=3000
+  _globals['_RANKER']._serialized_end=3102
   _globals['_SAMPLING']._serialized_start=46
   _globals['_SAMPLING']._serialized_end=321
   _globals['_GENERATEREQUEST']._serialized_start=324
@@ -53,6 +65,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STREAMGENERATERESPONSE']._serialized_end=1263
   _globals['_STREAMGENERATERESPONSE_MODELVERSIONSENTRY']._serialized_start=731
   _globals['_STREAMGENERATERESPONSE_MODELVERSIONSENTRY']._serialized_end=783
-  _globals['_AFFECTSERVICE']._serialized_start=1583
-  _globals['_AFFECTSERVICE']._serialized_end=1756
+  _globals['_RETRIEVEREQUEST']._serialized_start=1266
+  _globals['_RETRIEVEREQUEST']._serialized_end=1472
+  _globals['_RETRIEVERESPONSE']._serialized_start=1475
+  _globals['_RETRIEVERESPONSE']._serialized_end=1815
+  _globals['_RETRIEVERESPONSE_MODELVERSIONSENTRY']._serialized_start=731
+  _globals['_RETRIEVERESPONSE_MODELVERSIONSENTRY']._serialized_end=783
+  _globals['_REWRITEREQUEST']._serialized_start=1817
+  _globals['_REWRITEREQUEST']._serialized_end=1925
+  _globals['_REWRITERESPONSE']._serialized_start=1928
+  _globals['_REWRITERESPONSE']._serialized_end=2140
+  _globals['_REWRITERESPONSE_MODELVERSIONSENTRY']._serialized_start=731
+  _globals['_REWRITERESPONSE_MODELVERSIONSENTRY']._serialized_end=783
+  _globals['_CLASSIFYREQUEST']._serialized_start=2142
+  _globals['_CLASSIFYREQUEST']._serialized_end=2174
+  _globals['_CLASSIFYRESPONSE']._serialized_start=2177
+  _globals['_CLASSIFYRESPONSE']._serialized_end=2365
+  _globals['_CLASSIFYRESPONSE_MODELVERSIONSENTRY']._serialized_start=731
+  _globals['_CLASSIFYRESPONSE_MODELVERSIONSENTRY']._serialized_end=783
+  _globals['_CLASSIFICATION']._serialized_start=2367
+  _globals['_CLASSIFICATION']._serialized_end=2475
+  _globals['_AFFECTSERVICE']._serialized_start=3105
+  _globals['_AFFECTSERVICE']._serialized_end=3482
 # @@protoc_insertion_point(module_scope)

@@ -91,6 +91,94 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 3
 """The reply reached one of the stop strings."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
+class _Polarity:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PolarityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Polarity.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    POLARITY_UNSPECIFIED: _Polarity.ValueType  # 0
+    """Any, where a request allows that."""
+    POLARITY_POSITIVE: _Polarity.ValueType  # 1
+    """Liking, gladness, thanks or hope."""
+    POLARITY_NEUTRAL: _Polarity.ValueType  # 2
+    """No sentiment."""
+    POLARITY_NEGATIVE: _Polarity.ValueType  # 3
+    """Dislike, sorrow, anger or fear."""
+
+class Polarity(_Polarity, metaclass=_PolarityEnumTypeWrapper):
+    """The sentiment of a text."""
+
+POLARITY_UNSPECIFIED: Polarity.ValueType  # 0
+"""Any, where a request allows that."""
+POLARITY_POSITIVE: Polarity.ValueType  # 1
+"""Liking, gladness, thanks or hope."""
+POLARITY_NEUTRAL: Polarity.ValueType  # 2
+"""No sentiment."""
+POLARITY_NEGATIVE: Polarity.ValueType  # 3
+"""Dislike, sorrow, anger or fear."""
+Global___Polarity: _TypeAlias = Polarity  # noqa: Y015
+
+class _Strategy:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _StrategyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Strategy.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    STRATEGY_UNSPECIFIED: _Strategy.ValueType  # 0
+    """The same as STRATEGY_REWRITE."""
+    STRATEGY_REWRITE: _Strategy.ValueType  # 1
+    """Rewrites it. If no rewrite passes, goes on to the next candidates."""
+    STRATEGY_RERANK: _Strategy.ValueType  # 2
+    """Takes the best candidate that has the polarity already."""
+    STRATEGY_BASE: _Strategy.ValueType  # 3
+    """Returns it anyway."""
+
+class Strategy(_Strategy, metaclass=_StrategyEnumTypeWrapper):
+    """What Retrieve does when the best candidate lacks the polarity."""
+
+STRATEGY_UNSPECIFIED: Strategy.ValueType  # 0
+"""The same as STRATEGY_REWRITE."""
+STRATEGY_REWRITE: Strategy.ValueType  # 1
+"""Rewrites it. If no rewrite passes, goes on to the next candidates."""
+STRATEGY_RERANK: Strategy.ValueType  # 2
+"""Takes the best candidate that has the polarity already."""
+STRATEGY_BASE: Strategy.ValueType  # 3
+"""Returns it anyway."""
+Global___Strategy: _TypeAlias = Strategy  # noqa: Y015
+
+class _Ranker:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RankerEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Ranker.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    RANKER_UNSPECIFIED: _Ranker.ValueType  # 0
+    """The server's default."""
+    RANKER_ENCODER: _Ranker.ValueType  # 1
+    """The retriever's sentence encoder."""
+    RANKER_SMN: _Ranker.ValueType  # 2
+    """The sequential matching network."""
+    RANKER_MSN: _Ranker.ValueType  # 3
+    """The multi-hop selector network."""
+    RANKER_BLEND: _Ranker.ValueType  # 4
+    """A weighted sum of the encoder's score and the matchers'."""
+
+class Ranker(_Ranker, metaclass=_RankerEnumTypeWrapper):
+    """What ranks the candidates. The two matchers read only the last 4 turns, and the first 32 tokens of each text."""
+
+RANKER_UNSPECIFIED: Ranker.ValueType  # 0
+"""The server's default."""
+RANKER_ENCODER: Ranker.ValueType  # 1
+"""The retriever's sentence encoder."""
+RANKER_SMN: Ranker.ValueType  # 2
+"""The sequential matching network."""
+RANKER_MSN: Ranker.ValueType  # 3
+"""The multi-hop selector network."""
+RANKER_BLEND: Ranker.ValueType  # 4
+"""A weighted sum of the encoder's score and the matchers'."""
+Global___Ranker: _TypeAlias = Ranker  # noqa: Y015
+
 @_typing.final
 class Sampling(_message.Message):
     """How tokens are chosen. The penalty applies first, then temperature, top_k and top_p."""
@@ -391,3 +479,339 @@ class StreamGenerateResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StreamGenerateResponse: _TypeAlias = StreamGenerateResponse  # noqa: Y015
+
+@_typing.final
+class RetrieveRequest(_message.Message):
+    """Asks for a stored reply. Each text may have up to 256 tokens and 4,096 characters, and none may be blank."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    POLARITY_FIELD_NUMBER: _builtins.int
+    STRATEGY_FIELD_NUMBER: _builtins.int
+    CANDIDATES_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
+    RANKER_FIELD_NUMBER: _builtins.int
+    polarity: Global___Polarity.ValueType
+    """The polarity that the reply should have. Without one, the best reply comes back as it is."""
+    strategy: Global___Strategy.ValueType
+    """What to do if the best reply lacks it."""
+    ranker: Global___Ranker.ValueType
+    """What ranks the candidates."""
+    @_builtins.property
+    def context(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Required. The dialogue so far, oldest turn first. The last turn is read, and those before it that fit in 96 tokens."""
+
+    @_builtins.property
+    def candidates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Up to 256 replies to choose from, in place of the server's index."""
+
+    @_builtins.property
+    def sampling(self) -> Global___Sampling:
+        """How a rewrite's tokens are chosen, as in RewriteRequest."""
+
+    def __init__(
+        self,
+        *,
+        context: _abc.Iterable[_builtins.str] | None = ...,
+        polarity: Global___Polarity.ValueType = ...,
+        strategy: Global___Strategy.ValueType = ...,
+        candidates: _abc.Iterable[_builtins.str] | None = ...,
+        sampling: Global___Sampling | None = ...,
+        ranker: Global___Ranker.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "context", b"context", "polarity", b"polarity", "ranker", b"ranker", "sampling", b"sampling", "strategy", b"strategy"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetrieveRequest: _TypeAlias = RetrieveRequest  # noqa: Y015
+
+@_typing.final
+class RetrieveResponse(_message.Message):
+    """A stored reply, perhaps rewritten."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ModelVersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    SOURCE_TEXT_FIELD_NUMBER: _builtins.int
+    REWRITTEN_FIELD_NUMBER: _builtins.int
+    SATISFIED_FIELD_NUMBER: _builtins.int
+    MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
+    SOURCE_ID_FIELD_NUMBER: _builtins.int
+    SKIPPED_COUNT_FIELD_NUMBER: _builtins.int
+    POLARITY_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    DROPPED_TURN_COUNT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The reply."""
+    source_text: _builtins.str
+    """The candidate that it came from."""
+    rewritten: _builtins.bool
+    """Whether the two differ."""
+    satisfied: _builtins.bool
+    """Whether Classify gives text the requested polarity; true if none was requested. If false, text is the best
+    candidate, unchanged.
+    """
+    source_id: _builtins.str
+    """The candidate's id in the indexed file. Empty if it had none, and for the caller's own candidates."""
+    skipped_count: _builtins.int
+    """How many better candidates were passed over."""
+    polarity: Global___Polarity.ValueType
+    """What Classify says of text."""
+    seed: _builtins.int
+    """The seed that repeats the call."""
+    dropped_turn_count: _builtins.int
+    """How many of the oldest turns were left out to fit the 96 tokens."""
+    @_builtins.property
+    def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The version of each Triton model that the call could draw on, by model name."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        source_text: _builtins.str = ...,
+        rewritten: _builtins.bool = ...,
+        satisfied: _builtins.bool = ...,
+        model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        source_id: _builtins.str = ...,
+        skipped_count: _builtins.int = ...,
+        polarity: Global___Polarity.ValueType = ...,
+        seed: _builtins.int = ...,
+        dropped_turn_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped_turn_count", b"dropped_turn_count", "model_versions", b"model_versions", "polarity", b"polarity", "rewritten", b"rewritten", "satisfied", b"satisfied", "seed", b"seed", "skipped_count", b"skipped_count", "source_id", b"source_id", "source_text", b"source_text", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetrieveResponse: _TypeAlias = RetrieveResponse  # noqa: Y015
+
+@_typing.final
+class RewriteRequest(_message.Message):
+    """Asks for a text in another polarity."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    POLARITY_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Required. Up to 256 tokens and 4,096 characters."""
+    polarity: Global___Polarity.ValueType
+    """Required. The polarity to give it."""
+    @_builtins.property
+    def sampling(self) -> Global___Sampling:
+        """How tokens are chosen. The limits count for each sentence; max_tokens is at most 64. A sample that max_tokens or
+        stop cuts short is thrown away.
+        """
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        polarity: Global___Polarity.ValueType = ...,
+        sampling: Global___Sampling | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["polarity", b"polarity", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RewriteRequest: _TypeAlias = RewriteRequest  # noqa: Y015
+
+@_typing.final
+class RewriteResponse(_message.Message):
+    """A rewritten text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ModelVersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    SATISFIED_FIELD_NUMBER: _builtins.int
+    DELETED_WORDS_FIELD_NUMBER: _builtins.int
+    MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The rewrite. It is the request's text if that had the polarity already, or if no rewrite passed."""
+    satisfied: _builtins.bool
+    """Whether Classify gives text the requested polarity."""
+    seed: _builtins.int
+    """The seed that repeats the call."""
+    @_builtins.property
+    def deleted_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The words that were taken out before the generator ran, in order; it may have put some back. Empty for a neutral
+        text, and whenever text is unchanged.
+        """
+
+    @_builtins.property
+    def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The version of each Triton model that the call could draw on, by model name."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        satisfied: _builtins.bool = ...,
+        deleted_words: _abc.Iterable[_builtins.str] | None = ...,
+        model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        seed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted_words", b"deleted_words", "model_versions", b"model_versions", "satisfied", b"satisfied", "seed", b"seed", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RewriteResponse: _TypeAlias = RewriteResponse  # noqa: Y015
+
+@_typing.final
+class ClassifyRequest(_message.Message):
+    """Asks for polarities."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Required. From 1 to 256 texts, none blank, of up to 256 tokens and 4,096 characters each."""
+
+    def __init__(
+        self,
+        *,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["texts", b"texts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClassifyRequest: _TypeAlias = ClassifyRequest  # noqa: Y015
+
+@_typing.final
+class ClassifyResponse(_message.Message):
+    """The polarities."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ModelVersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___Classification]:
+        """One for each text, in order. None depends on the other texts."""
+
+    @_builtins.property
+    def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The version of the Triton model, by model name."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[Global___Classification] | None = ...,
+        model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_versions", b"model_versions", "results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClassifyResponse: _TypeAlias = ClassifyResponse  # noqa: Y015
+
+@_typing.final
+class Classification(_message.Message):
+    """One text's polarity."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POLARITY_FIELD_NUMBER: _builtins.int
+    POSITIVE_FIELD_NUMBER: _builtins.int
+    NEUTRAL_FIELD_NUMBER: _builtins.int
+    NEGATIVE_FIELD_NUMBER: _builtins.int
+    polarity: Global___Polarity.ValueType
+    """The likeliest."""
+    positive: _builtins.float
+    """The probability that it is positive."""
+    neutral: _builtins.float
+    """The probability that it is neutral."""
+    negative: _builtins.float
+    """The probability that it is negative."""
+    def __init__(
+        self,
+        *,
+        polarity: Global___Polarity.ValueType = ...,
+        positive: _builtins.float = ...,
+        neutral: _builtins.float = ...,
+        negative: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["negative", b"negative", "neutral", b"neutral", "polarity", b"polarity", "positive", b"positive"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Classification: _TypeAlias = Classification  # noqa: Y015

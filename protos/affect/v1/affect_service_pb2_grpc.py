@@ -26,11 +26,12 @@ if _version_not_supported:
 
 
 class AffectServiceStub:
-    """Writes chatbot replies with a chosen emotion and content.
+    """Gives chatbots replies with a chosen emotion, content or polarity.
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
-    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED. A server that was
+    started without a call's models answers UNIMPLEMENTED.
     """
 
     def __init__(self, channel):
@@ -49,14 +50,30 @@ class AffectServiceStub:
                 request_serializer=affect_dot_v1_dot_affect__service__pb2.StreamGenerateRequest.SerializeToString,
                 response_deserializer=affect_dot_v1_dot_affect__service__pb2.StreamGenerateResponse.FromString,
                 _registered_method=True)
+        self.Retrieve = channel.unary_unary(
+                '/affect.v1.AffectService/Retrieve',
+                request_serializer=affect_dot_v1_dot_affect__service__pb2.RetrieveRequest.SerializeToString,
+                response_deserializer=affect_dot_v1_dot_affect__service__pb2.RetrieveResponse.FromString,
+                _registered_method=True)
+        self.Rewrite = channel.unary_unary(
+                '/affect.v1.AffectService/Rewrite',
+                request_serializer=affect_dot_v1_dot_affect__service__pb2.RewriteRequest.SerializeToString,
+                response_deserializer=affect_dot_v1_dot_affect__service__pb2.RewriteResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/affect.v1.AffectService/Classify',
+                request_serializer=affect_dot_v1_dot_affect__service__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=affect_dot_v1_dot_affect__service__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
 
 
 class AffectServiceServicer:
-    """Writes chatbot replies with a chosen emotion and content.
+    """Gives chatbots replies with a chosen emotion, content or polarity.
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
-    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED. A server that was
+    started without a call's models answers UNIMPLEMENTED.
     """
 
     def Generate(self, request, context):
@@ -68,6 +85,27 @@ class AffectServiceServicer:
 
     def StreamGenerate(self, request, context):
         """Writes a reply and sends it piece by piece. For one seed, the pieces add up to the text that Generate returns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Retrieve(self, request, context):
+        """Picks the reply that suits a dialogue best, from the server's index or the caller's own, and gives it a polarity.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rewrite(self, request, context):
+        """Gives a text a polarity by changing a few of its words.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Tells each text's polarity.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -86,6 +124,21 @@ def add_AffectServiceServicer_to_server(servicer, server):
                     request_deserializer=affect_dot_v1_dot_affect__service__pb2.StreamGenerateRequest.FromString,
                     response_serializer=affect_dot_v1_dot_affect__service__pb2.StreamGenerateResponse.SerializeToString,
             ),
+            'Retrieve': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retrieve,
+                    request_deserializer=affect_dot_v1_dot_affect__service__pb2.RetrieveRequest.FromString,
+                    response_serializer=affect_dot_v1_dot_affect__service__pb2.RetrieveResponse.SerializeToString,
+            ),
+            'Rewrite': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rewrite,
+                    request_deserializer=affect_dot_v1_dot_affect__service__pb2.RewriteRequest.FromString,
+                    response_serializer=affect_dot_v1_dot_affect__service__pb2.RewriteResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=affect_dot_v1_dot_affect__service__pb2.ClassifyRequest.FromString,
+                    response_serializer=affect_dot_v1_dot_affect__service__pb2.ClassifyResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'affect.v1.AffectService', rpc_method_handlers)
@@ -95,11 +148,12 @@ def add_AffectServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AffectService:
-    """Writes chatbot replies with a chosen emotion and content.
+    """Gives chatbots replies with a chosen emotion, content or polarity.
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
-    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED. A server that was
+    started without a call's models answers UNIMPLEMENTED.
     """
 
     @staticmethod
@@ -146,6 +200,87 @@ class AffectService:
             '/affect.v1.AffectService/StreamGenerate',
             affect_dot_v1_dot_affect__service__pb2.StreamGenerateRequest.SerializeToString,
             affect_dot_v1_dot_affect__service__pb2.StreamGenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Retrieve(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/affect.v1.AffectService/Retrieve',
+            affect_dot_v1_dot_affect__service__pb2.RetrieveRequest.SerializeToString,
+            affect_dot_v1_dot_affect__service__pb2.RetrieveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rewrite(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/affect.v1.AffectService/Rewrite',
+            affect_dot_v1_dot_affect__service__pb2.RewriteRequest.SerializeToString,
+            affect_dot_v1_dot_affect__service__pb2.RewriteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/affect.v1.AffectService/Classify',
+            affect_dot_v1_dot_affect__service__pb2.ClassifyRequest.SerializeToString,
+            affect_dot_v1_dot_affect__service__pb2.ClassifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,11 +27,12 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AffectServiceStub:
-    """Writes chatbot replies with a chosen emotion and content.
+    """Gives chatbots replies with a chosen emotion, content or polarity.
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
-    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED. A server that was
+    started without a call's models answers UNIMPLEMENTED.
     """
 
     @_typing.overload
@@ -42,14 +43,21 @@ class AffectServiceStub:
     """Writes a reply and returns it whole."""
     StreamGenerate: _grpc.UnaryStreamMultiCallable[_affect_service_pb2.StreamGenerateRequest, _affect_service_pb2.StreamGenerateResponse]
     """Writes a reply and sends it piece by piece. For one seed, the pieces add up to the text that Generate returns."""
+    Retrieve: _grpc.UnaryUnaryMultiCallable[_affect_service_pb2.RetrieveRequest, _affect_service_pb2.RetrieveResponse]
+    """Picks the reply that suits a dialogue best, from the server's index or the caller's own, and gives it a polarity."""
+    Rewrite: _grpc.UnaryUnaryMultiCallable[_affect_service_pb2.RewriteRequest, _affect_service_pb2.RewriteResponse]
+    """Gives a text a polarity by changing a few of its words."""
+    Classify: _grpc.UnaryUnaryMultiCallable[_affect_service_pb2.ClassifyRequest, _affect_service_pb2.ClassifyResponse]
+    """Tells each text's polarity."""
 
 @_typing.type_check_only
 class AffectServiceAsyncStub(AffectServiceStub):
-    """Writes chatbot replies with a chosen emotion and content.
+    """Gives chatbots replies with a chosen emotion, content or polarity.
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
-    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED. A server that was
+    started without a call's models answers UNIMPLEMENTED.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -57,13 +65,20 @@ class AffectServiceAsyncStub(AffectServiceStub):
     """Writes a reply and returns it whole."""
     StreamGenerate: _aio.UnaryStreamMultiCallable[_affect_service_pb2.StreamGenerateRequest, _affect_service_pb2.StreamGenerateResponse]  # type: ignore[assignment]
     """Writes a reply and sends it piece by piece. For one seed, the pieces add up to the text that Generate returns."""
+    Retrieve: _aio.UnaryUnaryMultiCallable[_affect_service_pb2.RetrieveRequest, _affect_service_pb2.RetrieveResponse]  # type: ignore[assignment]
+    """Picks the reply that suits a dialogue best, from the server's index or the caller's own, and gives it a polarity."""
+    Rewrite: _aio.UnaryUnaryMultiCallable[_affect_service_pb2.RewriteRequest, _affect_service_pb2.RewriteResponse]  # type: ignore[assignment]
+    """Gives a text a polarity by changing a few of its words."""
+    Classify: _aio.UnaryUnaryMultiCallable[_affect_service_pb2.ClassifyRequest, _affect_service_pb2.ClassifyResponse]  # type: ignore[assignment]
+    """Tells each text's polarity."""
 
 class AffectServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Writes chatbot replies with a chosen emotion and content.
+    """Gives chatbots replies with a chosen emotion, content or polarity.
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
     when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
-    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED.
+    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED. A server that was
+    started without a call's models answers UNIMPLEMENTED.
     """
 
     @_abc_1.abstractmethod
@@ -81,5 +96,29 @@ class AffectServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_affect_service_pb2.StreamGenerateResponse], _abc.AsyncIterator[_affect_service_pb2.StreamGenerateResponse]]:
         """Writes a reply and sends it piece by piece. For one seed, the pieces add up to the text that Generate returns."""
+
+    @_abc_1.abstractmethod
+    def Retrieve(
+        self,
+        request: _affect_service_pb2.RetrieveRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_affect_service_pb2.RetrieveResponse, _abc.Awaitable[_affect_service_pb2.RetrieveResponse]]:
+        """Picks the reply that suits a dialogue best, from the server's index or the caller's own, and gives it a polarity."""
+
+    @_abc_1.abstractmethod
+    def Rewrite(
+        self,
+        request: _affect_service_pb2.RewriteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_affect_service_pb2.RewriteResponse, _abc.Awaitable[_affect_service_pb2.RewriteResponse]]:
+        """Gives a text a polarity by changing a few of its words."""
+
+    @_abc_1.abstractmethod
+    def Classify(
+        self,
+        request: _affect_service_pb2.ClassifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_affect_service_pb2.ClassifyResponse, _abc.Awaitable[_affect_service_pb2.ClassifyResponse]]:
+        """Tells each text's polarity."""
 
 def add_AffectServiceServicer_to_server(servicer: AffectServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from affect_server.backend.graph import Outputs
 from affect_server.backend.part import Part
-from affect_server.backend.sampling import draw, sample
+from affect_server.backend.sampling import draw, log_probability, sample
 from affect_server.backend.session import open_session
 from affect_server.step import MAX_DRAFTS, Field
 
@@ -21,9 +21,13 @@ class Chooser:
         self._drafter = open_session(folder / "drafter.onnx", 1) if part.manifest.shortlist else None
 
     def choose(
-        self, sequences: NDArray[np.int64], predictions: dict[int, Outputs], sampling: NDArray[np.float64]
+        self,
+        sequences: NDArray[np.int64],
+        predictions: dict[int, Outputs],
+        sampling: NDArray[np.float64],
+        log_probabilities: NDArray[np.float64] | None = None,
     ) -> NDArray[np.int32]:
-        """`next_tokens`. Sets `SAMPLED_COUNT` and `PROPOSED_COUNT` in `sequences`.
+        """`next_tokens`. Sets `SAMPLED_COUNT` and `PROPOSED_COUNT` in `sequences`, and fills `log_probabilities`.
 
         A draft counts only if it is the very token that sampling gives, so drafts never change a reply.
         """
@@ -34,15 +38,17 @@ class Chooser:
             fields = table[at]
             brought = self._part.slots.held[fields[Field.ID]].tokens[fields[Field.REPLY_START] :]
             sure = len(brought) - fields[Field.DRAFT_COUNT]
-            for index, logits in enumerate(outputs["output"], sure):
+            scored = len(outputs["output"]) - 1 - fields[Field.DRAFT_COUNT]
+            if scored and log_probabilities is not None:
+                log_probabilities[at] = log_probability(outputs["output"][:scored], brought[:sure])
+            for index, logits in enumerate(outputs["output"][scored:], sure):
                 banned = self._end_tokens if index < fields[Field.MIN_TOKENS] else []
-                token = next_tokens[at, index - sure] = sample(
-                    logits, knobs[at], fields[Field.SEED], brought[:index], banned
-                )
+                token = sample(logits, knobs[at], fields[Field.SEED], brought[:index], banned)
+                next_tokens[at, index - sure] = token
                 if brought[index : index + 1] != [token]:
                     break
             sequences[at, Field.SAMPLED_COUNT] = index - sure + 1
-            if fields[Field.DRAFTS_WANTED] and token not in self._end_tokens:
+            if self._drafter and fields[Field.DRAFTS_WANTED] and token not in self._end_tokens:
                 drafting.append((at, index, token, outputs["final_states"][index - sure]))
         if self._drafter and drafting:
             rows, indices, tokens, states = zip(*drafting, strict=True)

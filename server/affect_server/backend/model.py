@@ -1,9 +1,5 @@
 """Triton's entry point for the `decoder` backend. It goes to `<backend directory>/decoder/model.py`."""
 
-import gc
-import json
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,19 +7,16 @@ import triton_python_backend_utils as triton
 
 from affect_server.backend.chooser import Chooser
 from affect_server.backend.part import Part, PartSettings
+from affect_server.backend.stub import read_arguments, settle
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        parameters = json.loads(arguments["model_config"]).get("parameters", {})
-        settings = PartSettings(**{name: int(value["string_value"]) for name, value in parameters.items()})
-        folder = Path(arguments["model_repository"]) / arguments["model_version"]
+        folder, parameters = read_arguments(arguments)
+        settings = PartSettings(**parameters)
         self._part = Part(folder, settings)
         self._chooser = Chooser(folder, self._part) if self._part.gives_logits else None
-        if not settings.thread_count:
-            # ONNX Runtime has pinned a worker to each core but the first. Keep this thread from waking on one of them.
-            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        gc.freeze()  # the stub may collect after a call; spare it the objects that live for good
+        settle(settings.thread_count)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
@@ -34,7 +27,10 @@ class TritonPythonModel:
         step = sequences, inputs["tokens"], inputs.get("states")
         outputs: dict[str, Any] = {"next_sequences": sequences}
         if self._chooser:
-            outputs["next_tokens"] = self._chooser.choose(sequences, self._part.predict(*step), inputs["sampling"])
+            scores = np.zeros(len(sequences)) if "log_probabilities" in request.requested_output_names() else None
+            predictions = self._part.predict(*step, scoring=scores is not None)
+            outputs["next_tokens"] = self._chooser.choose(sequences, predictions, inputs["sampling"], scores)
+            outputs["log_probabilities"] = scores
         else:
             outputs["next_states"] = self._part.forward(*step)
         outputs["held_slots"] = np.array([len(self._part.slots.held)], np.int64)

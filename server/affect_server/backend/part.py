@@ -47,10 +47,20 @@ class Part:
         return output
 
     def predict(
-        self, sequences: NDArray[np.int64], tokens: NDArray[np.int32], states: NDArray[np.float32] | None
+        self,
+        sequences: NDArray[np.int64],
+        tokens: NDArray[np.int32],
+        states: NDArray[np.float32] | None,
+        scoring: bool = False,
     ) -> dict[int, Outputs]:
-        """From the last part: by row of `sequences`, the outputs for its last sure token and its drafts."""
+        """From the last part: by row of `sequences`, the outputs for its last sure token and its drafts.
+
+        With `scoring`, a prefill's outputs begin where its reply does.
+        """
         _, chunks, owners = self._plan(sequences, tokens)
+        if scoring:
+            starts = sequences[:, Field.REPLY_START].tolist()
+            chunks = [c if c.past else c._replace(wanted=c.length + 1 - starts[owners[c.slot]]) for c in chunks]
         return {owners[chunk.slot]: outputs for chunk, outputs in self._graph.run(chunks, tokens, states)}
 
     def _plan(

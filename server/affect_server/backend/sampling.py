@@ -24,6 +24,17 @@ def sample(logits: NDArray[np.float32], knobs: Sequence[float], seed: int, reply
     return draw(logits, knobs, seed, len(reply))
 
 
+def log_probability(logits: NDArray[np.float32], tokens: list[int]) -> float:
+    """Of the tokens together, each under its own row of logits. Overwrites `logits`."""
+    total = 0.0
+    for row, token in zip(logits, tokens, strict=True):
+        row -= row.max()
+        own = float(row[token])
+        with np.errstate(under="ignore"):
+            total += own - float(np.log(np.exp(row, out=row).sum()))
+    return total
+
+
 def draw(
     logits: NDArray[np.float32], knobs: Sequence[float], seed: int, index: int, tokens: NDArray[np.intp] | None = None
 ) -> int:

@@ -1,0 +1,1 @@
+"""Retrieve, discriminate and rewrite: the flow behind `Retrieve`, `Classify` and `Rewrite`."""
