@@ -36,6 +36,12 @@ def test_a_long_sentence_is_halved_and_loses_no_word():
     pieces = sentences(text, lambda piece: len(piece) < 25)
     assert pieces[0] == "one two three,"
     assert " ".join(pieces) == text
+    unspaced = "你好。今天的天气非常糟糕我一点也不想出门"
+    assert "".join(sentences(unspaced, lambda piece: len(piece) < 6)) == unspaced
+
+
+def test_a_lists_numbers_are_no_sentences():
+    assert sentences("1. It broke.\n2. It leaks.") == ["It broke.", "It leaks."]
 
 
 def test_delete_takes_the_top_quarter_by_leave_one_out(encoder):
@@ -49,6 +55,8 @@ def test_delete_takes_the_top_quarter_by_leave_one_out(encoder):
 
 def test_delete_spares_names_and_numbers(encoder):
     assert delete(encoder, "we met Zed 13 sad times", {"Zed": 9, "13": 8, "sad": 2, "met": 1}).words == ["met", "sad"]
+    assert delete(encoder, "we saw Mrs. Grim cry", {"Grim": 9, "cry": 2}).words == ["cry"]
+    assert delete(encoder, "WHAT A SAD DAY", {"sad": 2}).words == ["SAD"]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +83,11 @@ def test_a_faithful_rewrite_changes_words_inside_the_sentence(encoder, rewrite, 
         ("it is a bad -5 outside", "it is a good 5 outside"),
         ("see x.com/bad-day for the bad news", "see x.com/good-day for the good news"),
         ("it is bad, {name}", "it is good, {friend}"),
+        ("it is bad, {{ user name }}", "it is good, {{ user love }}"),
+        ("it is bad at sad.com", "it is good at glad.com"),
+        ("it is bad, @sad", "it is good, @glad"),
+        ("it is <b>so</b> bad", "it is <i>so</i> good"),
+        ('it is "so" bad (now)', 'it is "so good (now'),
         ("it is bad in the US", "it is good in the UK"),
         ("the soup was cold and awful today", "i love you so much friend"),
     ],
@@ -93,6 +106,7 @@ def test_a_rewrite_keeps_literals_and_most_words(encoder, source, rewrite):
         ("MY DAY WAS BAD", "my day was good", "MY DAY WAS GOOD"),
         ("i hate it", "I love it", "i love it"),
         ("Bad food for Ann", "good food for ann", "Good food for Ann"),
+        ("Sadly x.com/a is up", "x.com/a is gladly up", "x.com/a is gladly up"),
         ("This Day Is Bad", "This Day is good", "This Day Is Good"),
         ("People say it\u2019s so", "Nice people say it's so", "Nice people say it\u2019s so"),
     ],

@@ -49,7 +49,7 @@ class Chooser:
                     break
             sequences[at, Field.SAMPLED_COUNT] = index - sure + 1
             if self._drafter and fields[Field.DRAFTS_WANTED] and token not in self._end_tokens:
-                drafting.append((at, index, token, outputs["final_states"][index - sure]))
+                drafting.append((at, index, token, outputs["final_states"][scored + index - sure]))
         if self._drafter and drafting:
             rows, indices, tokens, states = zip(*drafting, strict=True)
             for ahead in range(1, 1 + min(max(table[at][Field.DRAFTS_WANTED] for at in rows), MAX_DRAFTS)):

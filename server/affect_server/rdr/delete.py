@@ -13,12 +13,11 @@ import regex
 
 from affect_server.prompt import Prompt, PromptEncoder
 from affect_server.rdr.polarity import Logits, Polarity
-from affect_server.rdr.words import is_literal, word_spans
+from affect_server.rdr.words import is_literal, opens_sentence, word_spans
 
 GAP = "\t"
 DELETE_SHARE = 0.25
 MAX_SENTENCE_TOKENS = 48
-_OPENS = regex.compile(r"(?r)\p{Sentence_Terminal}\W*$")
 WEAK = 0.2  # a word that scores under this share of the best was deleted only to make up the number
 
 
@@ -38,9 +37,10 @@ class Sentence:
         self._spans = word_spans(self.text)
         self.words = [self.text[start:end] for start, end in self._spans]
         # The names and literals. A capital says nothing where every word has one, or where a sentence may start.
-        telling = any(word.islower() for word in self.words)
-        opens = [not at or _OPENS.search(self.text, 0, start) for at, (start, _) in enumerate(self._spans)]
-        self.fixed = {at for at, word in enumerate(self.words) if _is_fixed(word, telling and not opens[at], encoder)}
+        telling = not self.shouted and any(word.islower() for word in self.words)
+        opens = [not at or opens_sentence(self.text, start) for at, (start, _) in enumerate(self._spans)]
+        cased = [word.capitalize() for word in self.words] if self.shouted else self.words
+        self.fixed = {at for at, word in enumerate(cased) if _is_fixed(word, telling and not opens[at], encoder)}
 
     def variants(self) -> list[str]:
         """The sentence, and then the sentence without each word in turn."""
@@ -62,6 +62,7 @@ class Sentence:
         ranked = [int(at) for at in (-scores).argsort(kind="stable") if at not in self.fixed][: self.count(share)]
         strong = [at for at in ranked if at == ranked[0] or scores[at] >= WEAK * scores[ranked[0]]]
         deleted, affective = ([self.words[at] for at in sorted(places)] for places in (ranked, strong))
+        deleted = [word.upper() for word in deleted] if self.shouted else deleted
         return Deletion(deleted, affective, self.without(ranked), self.without(strong))
 
 

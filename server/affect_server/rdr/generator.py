@@ -60,7 +60,7 @@ class Generator(PinnedDecoder):
         replies = []
         for at, remainder in enumerate(remainders):
             prompt = rewrite_prompt(self.encoder, remainder, target)
-            room = max(2 * len(prompt.context) + 4, sampling.min_tokens)  # a longer one has run away
+            room = max(2 * len(prompt.context) + 4, sampling.min_tokens + 1)  # a longer one has run away
             own = dataclasses.replace(
                 sampling, seed=(sampling.seed + at * SEED_STRIDE) % 2**63, max_tokens=min(sampling.max_tokens, room)
             )

@@ -22,7 +22,8 @@ from affect_server.reply import Sampling
 # A rewrite's merit is its closeness to the source, from 0 to 1, plus these shares of its clarity and its fluency.
 CLARITY_WEIGHT, ENOUGH_CLARITY = 0.18, 6.0
 FLUENCY_WEIGHT = 0.03
-RESIDUE_PENALTY = 3  # of clarity, where the words kept surely oppose the target
+RESIDUE_PENALTY = 3  # of clarity, times the probability that the words kept oppose the target
+MAX_RESIDUE = 0.95  # past this probability, a rewrite contradicts itself
 
 
 class Offer(NamedTuple):
@@ -93,10 +94,11 @@ class SentenceRewriter:
         parts = {text: each if len(each := clauses(text)) > 1 else [] for text in texts}
         await verdicts.add(itertools.chain(texts, residues.values(), *parts.values()))
         against = [polarity for polarity in Polarity if polarity.opposes(target)]
+        left = {text: float(probabilities(verdicts[rest])[against].sum()) for text, rest in residues.items()}
         return {
-            text: float(
-                target.log_odds(verdicts[text]) - RESIDUE_PENALTY * probabilities(verdicts[rest])[against].sum()
-            )
-            for text, rest in residues.items()
-            if verdicts.polarity(text) == target and not any(verdicts.polarity(part) in against for part in parts[text])
+            text: float(target.log_odds(verdicts[text])) - RESIDUE_PENALTY * share
+            for text, share in left.items()
+            if verdicts.polarity(text) == target
+            and share <= MAX_RESIDUE
+            and not any(verdicts.polarity(part) in against for part in parts[text])
         }

@@ -5,10 +5,13 @@ from collections import Counter
 from collections.abc import Collection
 from difflib import SequenceMatcher
 
+import regex
+
 from affect_server.rdr.delete import Sentence
 from affect_server.rdr.words import clauses, folded_words, is_literal, word_spans, words
 
 MAX_NEW_WORDS = 3  # beyond those that take the place of others
+_ENCLOSING = regex.compile(r'(?<![:;=]-?[()]*)[\p{Ps}\p{Pe}"\u201c\u201d]')  # brackets and quotes, but no emoticon's
 
 
 def kept_share(source: str, rewrite: str) -> float:
@@ -55,6 +58,7 @@ def is_faithful(sentence: Sentence, rewrite: str, affective: Collection[str] = (
         and (Counter(before) - Counter(after)).total() <= (len(before) + 1) // 2
         and fixed <= Counter(after)
         and list(filter(is_literal, after)) == list(filter(is_literal, before))
+        and _ENCLOSING.findall(rewrite) == _ENCLOSING.findall(sentence.text)
         and _stutters(after) <= _stutters(before)
         and rewrite.isprintable() >= sentence.text.isprintable()
         and rewrite.count("\ufffd") <= sentence.text.count("\ufffd")
@@ -75,7 +79,7 @@ def recased(sentence: Sentence, rewrite: str) -> str:
             # A word that has left the first place loses its capital, unless the generator says otherwise.
             if old + at or not new or 0 in sentence.fixed:
                 after[new + at] = before[old + at]
-    if after and after[0].islower() and before[0][0].isupper():
+    if after and after[0].islower() and not is_literal(after[0]) and before[0][0].isupper():
         after[0] = after[0][0].upper() + after[0][1:]
     for (start, end), word in zip(reversed(spans), reversed(after), strict=True):
         rewrite = rewrite[:start] + word + rewrite[end:]
