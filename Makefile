@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := build/openvino-gpt2-medium
 
-.PHONY: install run test lint protos lock bench
+.PHONY: install run test lint protos lock bench drill
 
 install: .venv/installed
 
@@ -34,6 +34,10 @@ lock:
 
 bench: install $(PEER)/openvino_model.xml
 	$(BIN)/affectserve bench
+
+drill: install
+	$(BIN)/pytest tests/test_accounts.py
+	$(BIN)/affectserve drill
 
 # OpenVINO's own converter needs an older transformers, so it gets an environment of its own.
 # It does not use torchvision, which fails to import beside a CPU build of torch.

@@ -26,7 +26,7 @@ class Chatter(User):
     wait_time = between(0.5, 2)
 
     def on_start(self) -> None:
-        self.affect = Client(self.host)
+        self.affect = Client(self.host, retry=False)
         self.rng = random.Random()
 
     def on_stop(self) -> None:

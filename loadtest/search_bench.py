@@ -24,8 +24,8 @@ from affect_server.backend.stateless import StatelessModel
 from affect_server.flags import flag, parse_flags
 from affect_server.rdr.bank import build_index
 from affect_server.rdr.inputs import DIALOGUE_TOKENS, InputEncoder, padded
-from affect_server.release import read_tokenizer
 from affect_server.repository import Repository
+from affect_server.tokenizer import read_tokenizer
 from affect_training.corpora import Half, half_of, read_dialogues
 
 TOP = 10

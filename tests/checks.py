@@ -1,17 +1,24 @@
 """Checks on a running service that the tiny models and the shipped weights both have to pass."""
 
+import contextlib
 import random
+import subprocess
+import sys
 import time
 import typing
 
 import grpc
 import numpy as np
+import psutil
 import tritonclient.grpc
 
+from affect_loadtest.drills.kills import process_of
 from affect_loadtest.driver import Call, drive
 from affect_loadtest.prompts import PHRASES, sentence
 from affect_server.client import AsyncClient, Emotion
+from affect_server.repository import Repository
 from affect_server.step import Field
+from affect_server.triton import ADMIN_HEADER
 
 
 def varied_calls(count, **options):
@@ -36,7 +43,7 @@ def varied_calls(count, **options):
 
 
 async def texts(address, calls, concurrency):
-    async with AsyncClient(address) as client:
+    async with AsyncClient(address, retry=False) as client:
         outcomes = await drive(client, calls, concurrency)
     assert [outcome.status for outcome in outcomes] == [grpc.StatusCode.OK] * len(calls)
     return [outcome.response.text for outcome in outcomes]
@@ -58,8 +65,31 @@ def call_lm_a(service, max_dialogue=8):
 
 
 def step_count(service):
-    with tritonclient.grpc.InferenceServerClient(service.triton_address) as triton:
-        return triton.get_inference_statistics("lm_b").model_stats[0].execution_count
+    return service.metric("batch_size_count", model="eccrg")
+
+
+def admin_header(repository):
+    return {ADMIN_HEADER: Repository(repository).admin_secret()[0]}
+
+
+@contextlib.contextmanager
+def frozen(service, model):
+    """Holds up whatever needs the model. After a second or so, it is taken for dead and replaced."""
+    process = process_of(service, model)
+    process.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+def refusal(repository, *flags):
+    command = [sys.executable, "-m", "affect_server", "serve", f"--repository={repository}", "--port=0", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr
 
 
 def eventually(condition, timeout_s=10):

@@ -4,6 +4,7 @@ import pytest
 
 import tiny
 import tiny_rdr
+import tiny_screener
 from affect_loadtest.local import local_service
 from affect_server.client import Client
 from affect_server.prompt import PromptEncoder
@@ -43,9 +44,10 @@ def checkpoint(inputs, language_model, labeller):
 
 @pytest.fixture(scope="session")
 def components(tmp_path_factory):
-    """A folder with the retrieval flow's inputs and checkpoints."""
+    """A folder with the inputs and checkpoints of the retrieval flow and the screener."""
     folder = tmp_path_factory.mktemp("components")
     tiny_rdr.train_all(folder)
+    tiny_screener.train(folder)
     return folder
 
 
@@ -66,9 +68,25 @@ def repository(exported, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def service(exported):
-    with local_service(exported) as running:
+def served(exported, tmp_path_factory):
+    return shutil.copytree(exported, tmp_path_factory.mktemp("served") / "repository")
+
+
+@pytest.fixture(scope="session")
+def service(served):
+    with local_service(served) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def copy_settled(service, served, tmp_path_factory):
+    return lambda: shutil.copytree(served, tmp_path_factory.mktemp("settled") / "repository")
+
+
+@pytest.fixture
+def settled(copy_settled):
+    """A copy whose versions have been through their trials, so that it starts sooner."""
+    return copy_settled()
 
 
 @pytest.fixture

@@ -70,7 +70,9 @@ def test_failures_are_one_line_that_names_the_cause(service, capsys):
 
 
 @pytest.mark.parametrize(
-    "command", [[], *([name] for name in COMMANDS), *(["train", name] for name in COMMANDS["train"])], ids=str
+    "command",
+    [[], *([name] for name in COMMANDS), *([own, name] for own in ("train", "models") for name in COMMANDS[own])],
+    ids=str,
 )
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
@@ -87,8 +89,9 @@ def test_the_client_needs_only_grpc_and_protobuf():
 
 def test_the_stubs_are_those_of_the_proto(tmp_path):
     outputs = [f"--{kind}_out={tmp_path}" for kind in ("python", "grpc_python")]
+    protos = [f"affect/v1/{name}_service.proto" for name in ("affect", "admin")]
     subprocess.run(
-        [sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, "affect/v1/affect_service.proto"],
+        [sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, *protos],
         cwd=ROOT / "protos",
         check=True,
     )

@@ -5,55 +5,16 @@ import random
 
 import pytest
 
-from affect_server import engine as engine_module
-from affect_server.backend.slots import SlotTable
 from affect_server.engine import Engine
-from affect_server.errors import BackendError, OverloadedError
+from affect_server.errors import BackendError
 from affect_server.prompt import Prompt
 from affect_server.reply import Reply, Request, Sampling
 from affect_server.scheduler import Limits, Scheduler
-from affect_server.step import Field, Result, Status
-
-
-class CountingDecoder:
-    """The next token is the last one plus 1. Of its drafts, the first two are right."""
-
-    def __init__(self, capacity=8):
-        self.slots = SlotTable(capacity, idle_expiry_s=60)
-        self.capacity = capacity
-        self.steps = []
-        self.fail = lambda: False
-
-    async def load(self):
-        pass
-
-    async def infer(self, step):
-        table, end, results = step.sequences.tolist(), 0, []
-        self.steps.append([(fields[Field.POSITION], fields[Field.TOKEN_COUNT]) for fields in table])
-        await asyncio.sleep(0)
-        if self.fail():
-            raise BackendError("down")
-        for fields in table:
-            key, position, count, draft_count = fields[:4]
-            tokens, end = step.tokens[end : end + count, 0].tolist(), end + count
-            if not count:
-                self.slots.release(key)
-            elif slot := self.slots.resume(key, position, 0) if position else self.slots.open(key, 0):
-                slot.tokens += tokens
-                last, *drafts = tokens[-1 - draft_count :]
-                sampled = [last + 1]
-                sampled += [draft + 1 for at, draft in enumerate(drafts, 1) if draft == last + at]
-                proposed = [sampled[-1] + 1, sampled[-1] + 2, 0, 0][: fields[Field.DRAFTS_WANTED]]
-                results.append(Result(Status.OK, sampled, proposed))
-            else:
-                results.append(Result(Status.MISS if position else Status.FULL, [], []))
-        assert sorted(self.slots.free + [slot.index for slot in self.slots.held.values()]) == list(range(self.capacity))
-        return results
+from counting import CountingDecoder
 
 
 @pytest.fixture
-async def start(encoder, monkeypatch):
-    monkeypatch.setattr(engine_module, "RETRY_DELAYS_S", (0, 0, 0))
+async def start(encoder):
     started = []
 
     def start_engine(decoder, **limits):
@@ -72,7 +33,7 @@ async def start(encoder, monkeypatch):
 
     yield start_engine
     for engine, decoder, task in started:
-        engine.close()
+        await engine.close()
         await task
         assert not decoder.slots.held
 
@@ -102,26 +63,30 @@ async def test_right_drafts_save_steps_and_none_goes_past_max_tokens(start):
     assert decoder.steps[:4] == [[(0, 3)], [(3, 5)], [(6, 5)], [(9, 2)]]
 
 
-async def test_a_full_queue_refuses_at_once(start):
-    ask = start(CountingDecoder(), max_running=1, max_waiting=1)
-    first, second, third = await asyncio.gather(*(ask(10, 2) for _ in range(3)), return_exceptions=True)
-    assert first == second == [11, 12]
-    assert isinstance(third, OverloadedError)
-
-
-async def test_a_backend_that_stays_down_fails_the_reply(start):
+async def test_a_reply_that_fails_its_steps_takes_no_other_with_it(start):
     decoder = CountingDecoder()
-    decoder.fail = lambda: True
-    with pytest.raises(BackendError):
-        await start(decoder)(10, 2)
-    assert decoder.steps.count([(0, 3)]) == 4
+    decoder.fail = lambda step: 23 in step.tokens[:, 0]
+    ask = start(decoder, draft_tokens=0)
+    first, poisoned, last = await asyncio.gather(ask(10, 6), ask(20, 6), ask(30, 6), return_exceptions=True)
+    assert (first, last) == (list(range(11, 17)), list(range(31, 37)))
+    assert isinstance(poisoned, BackendError)
+
+
+async def test_a_backend_that_never_recovers_fails_all_who_wait(start):
+    async def recover():
+        raise BackendError("still down")
+
+    decoder = CountingDecoder()
+    decoder.fail, decoder.recover = lambda step: True, recover
+    ask = start(decoder, max_running=1)
+    assert list(map(str, await asyncio.gather(ask(10, 2), ask(20, 2), return_exceptions=True))) == ["still down"] * 2
 
 
 @pytest.mark.parametrize("seed", range(5))
 async def test_replies_survive_a_small_cache_evictions_failed_steps_and_cancels(start, seed):
     rng, decoder = random.Random(seed), CountingDecoder(capacity=4)
 
-    def disturb():
+    def disturb(step):
         if decoder.slots.held and rng.random() < 0.1:
             decoder.slots.release(rng.choice(list(decoder.slots.held)))
         return len(decoder.steps) in (3, 9, 14)
@@ -133,14 +98,3 @@ async def test_replies_survive_a_small_cache_evictions_failed_steps_and_cancels(
         asked, await asyncio.gather(*(ask(*each) for each in asked)), strict=True
     ):
         assert tokens == list(range(first + 1, first + 1 + (len(tokens) if hang_up else count)))
-
-
-def test_idle_slots_expire_and_positions_are_checked():
-    slots = SlotTable(2, idle_expiry_s=10)
-    slots.open(1, now=0)
-    slots.open(2, now=0).tokens = [7, 8, 9]
-    assert slots.open(3, now=0) is None
-    assert slots.resume(2, 4, now=8) is None
-    assert slots.resume(2, 2, now=8).tokens == [7, 8]
-    slots.expire(now=11)
-    assert (list(slots.held), slots.free) == ([2], [0])

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import grpc
@@ -16,7 +15,6 @@ from affect_server.backend.part import Part, PartSettings
 from affect_server.backend.session import open_session
 from affect_server.cli import main
 from affect_server.client import Client
-from affect_server.errors import AffectError
 from affect_server.prompt import Prompt
 from affect_server.rdr.bank import read_entries
 from affect_server.reply import Reply, Request, Sampling
@@ -32,7 +30,7 @@ def test_both_precisions_pass_the_gate_and_record_it(checkpoint, repository):
     assert (int8.precision, fp32.precision) == ("int8", "fp32")
     assert 0 < int8.parity["kl"] < 0.02
     assert fp32.parity["max_log_probability_error"] < 1e-3
-    assert Repository(repository).newest_set() == dict.fromkeys(PARTS, 2)
+    assert [Repository(repository).versions(part) for part in PARTS] == [[1, 2]] * 3
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1.01), ("int8", 2.0)])
@@ -46,7 +44,7 @@ def test_a_wrong_graph_fails_the_gate_and_leaves_nothing(checkpoint, tmp_path, m
 
 def test_parts_are_versioned_separately(checkpoint, repository):
     tiny.run("export", "--checkpoint", checkpoint, "--repository", repository, "--models", "ecc_layer")
-    assert Repository(repository).newest_set() == {"lm_a": 1, "ecc_layer": 2, "lm_b": 1}
+    assert [Repository(repository).versions(part) for part in PARTS] == [[1], [1, 2], [1]]
 
 
 def test_a_part_that_nothing_could_serve_is_refused(checkpoint, tmp_path, capsys):
@@ -61,16 +59,6 @@ def test_only_missing_finishes_an_export_that_was_killed(checkpoint, repository)
     tiny.run("export", "--checkpoint", checkpoint, "--repository", repository, "--only-missing")
     assert [Repository(repository).versions(part) for part in PARTS] == [[1], [1], [1]]
     assert not staged.exists()
-
-
-def test_parts_of_different_backbones_are_never_mixed(repository):
-    newer = shutil.copytree(repository / "ecc_layer" / "1", repository / "ecc_layer" / "2")
-    manifest = json.loads((newer / "manifest.json").read_text())
-    (newer / "manifest.json").write_text(json.dumps(manifest | {"backbone": "other"}))
-    assert Repository(repository).newest_set()["ecc_layer"] == 1
-    shutil.rmtree(repository / "ecc_layer" / "1")
-    with pytest.raises(AffectError, match="from one backbone"):
-        Repository(repository).newest_set()
 
 
 @pytest.mark.parametrize(
@@ -90,7 +78,7 @@ def test_a_damaged_checkpoint_is_refused_with_the_cause(checkpoint, tmp_path, ca
 
 def test_a_wrong_encoder_fails_the_gate(components, tmp_path, monkeypatch, capsys):
     right = Affine.of
-    monkeypatch.setattr(Affine, "of", lambda layer: Affine(-right(layer).weight, right(layer).bias))
+    monkeypatch.setattr(Affine, "of", lambda layer: Affine(right(layer).weight.roll(1, 0), right(layer).bias))
     assert main(["export", f"--checkpoint={components / 'discriminator'}", f"--repository={tmp_path}"]) == 1
     assert "fails the parity gate" in capsys.readouterr().err
     assert not Repository(tmp_path).versions("discriminator")

@@ -11,8 +11,8 @@ from affect_server.errors import AffectError
 from affect_server.rdr import bank
 from affect_server.rdr.inputs import InputEncoder, padded
 from affect_server.rdr.polarity import Polarity
-from affect_server.release import read_tokenizer
 from affect_server.repository import Repository, StatelessManifest
+from affect_server.tokenizer import read_tokenizer
 
 
 def files(folder):
@@ -30,9 +30,9 @@ def test_a_version_stores_ids_polarities_and_their_classifier(repository, tmp_pa
     fingerprint = StatelessManifest.load(repository / "discriminator" / "1").fingerprint
     assert bank.BankManifest.load(folder) == bank.BankManifest(2, 1, fingerprint)
     anywhere = np.ones(32, np.float32)
-    found = bank.Bank(folder, fingerprint).search(anywhere, 10)
+    found = bank.Bank(folder).search(anywhere, 10, fingerprint)
     assert {each.polarity for each in found} == {Polarity.POSITIVE, Polarity.NEGATIVE}
-    assert [each.polarity for each in bank.Bank(folder, "a newer classifier").search(anywhere, 10)] == [None, None]
+    assert [each.polarity for each in bank.Bank(folder).search(anywhere, 10, "a newer one")] == [None, None]
 
 
 def test_a_failed_run_leaves_the_old_index_whole(repository, tmp_path, capsys, monkeypatch):
@@ -63,7 +63,7 @@ def test_a_stored_context_draws_its_reply_and_a_reply_comes_back_once(repository
     model, inputs = StatelessModel(folder), InputEncoder(read_tokenizer(folder))
     for thing, reply in rows:
         [vector] = model.run(padded([inputs.dialogue_row(inputs.encode([f"Tell me about the {thing}."]))]))
-        found = bank.Bank(folder, "").search(vector, 10)
+        found = bank.Bank(folder).search(vector, 10, "")
         assert (found[0].text, len(found)) == (reply, 2)
 
 
@@ -83,4 +83,4 @@ def test_a_clustered_index_finds_what_an_exact_one_does(monkeypatch):
 def test_a_damaged_index_is_refused(repository, name):
     (repository / "retriever" / "2" / name).write_bytes(b"cut")
     with pytest.raises(AffectError, match="reply index"):
-        bank.Bank(repository / "retriever" / "2", "")
+        bank.Bank(repository / "retriever" / "2")

@@ -4,17 +4,13 @@ import asyncio
 import json
 
 import grpc
-import psutil
 import pytest
-import tritonclient.grpc
 
 import tiny
 from affect.v1 import affect_service_pb2 as pb
 from affect_loadtest.local import local_service
-from affect_server.client import AsyncClient, Client
+from affect_server.client import AsyncClient
 from affect_server.rdr.words import words
-from affect_server.repository import Repository
-from checks import eventually
 from tiny_rdr import REWRITES, THINGS, WORDS, ask_about
 
 SOUP = ask_about("soup")
@@ -75,7 +71,8 @@ def test_rewrite_reaches_each_polarity_from_each(client, source, target):
     text = f"The hotel in Oslo was {WORDS[source][0]} at 7."
     response = client.rewrite(text, target, seed=1)
     assert response.satisfied
-    assert response.text in [f"The hotel in Oslo was {word} at 7." for word in WORDS[target]]
+    things = THINGS if "hotel" in response.deleted_words else ["hotel"]
+    assert response.text in [f"The {thing} in Oslo was {word} at 7." for thing in things for word in WORDS[target]]
     if source in (target, "neutral"):
         assert not response.deleted_words
     else:
@@ -133,10 +130,10 @@ def test_bad_input_names_its_field(client, call, cause):
     assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
-async def test_overload_is_refused_and_cancelled_calls_free_their_places(repository):
-    with local_service(repository, "--flows=retrieve", "--max-retrieval-calls=4") as service:
+async def test_overload_is_refused_and_cancelled_calls_free_their_places(settled):
+    with local_service(settled, "--flows=retrieve", "--max-retrieval-calls=4") as service:
         text = "The soup was awful. " * 20
-        async with AsyncClient(service.address, timeout_s=0.05) as hasty:
+        async with AsyncClient(service.address, timeout_s=0.05, retry=False) as hasty:
             outcomes = await asyncio.gather(
                 *(hasty.rewrite(text, "positive") for _ in range(30)), return_exceptions=True
             )
@@ -146,23 +143,6 @@ async def test_overload_is_refused_and_cancelled_calls_free_their_places(reposit
         async with AsyncClient(service.address) as client:
             responses = await asyncio.gather(*(client.rewrite("The soup was awful.", "positive") for _ in range(4)))
         assert all(response.satisfied for response in responses)
-
-
-def test_an_unloaded_model_is_loaded_again_and_a_dead_one_ends_the_service(repository):
-    with local_service(repository, "--flows=retrieve") as service, Client(service.address) as client:
-        with tritonclient.grpc.InferenceServerClient(service.triton_address) as triton:
-            assert [triton.is_model_ready("retriever", version) for version in "12"] == [False, True]
-            triton.unload_model(
-                "discriminator", {"triton-grpc-protocol-admin-key": Repository(repository).admin_token()}
-            )
-            eventually(lambda: not triton.is_model_ready("discriminator"))
-        assert polarity_of(client, "The soup was great.") == "positive"
-        for stub in psutil.Process(service.process.pid).children(recursive=True):
-            if "retriever_0_0" in stub.cmdline():
-                stub.kill()
-        with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
-            client.retrieve(SOUP)
-        assert service.process.wait(40) == 1
 
 
 def test_the_commands(service, capsys):

@@ -52,7 +52,7 @@ def test_a_greedy_reply_is_the_one_pytorch_would_write(client, checkpoint, encod
     assert response.text == encoder.tokenizer.decode(tokens).strip()
     assert (response.prompt_token_count, response.output_token_count) == (len(prompt.context), 4)
     assert response.finish_reason == pb.FINISH_REASON_MAX_TOKENS
-    assert response.model_versions == {"lm_a": 1, "ecc_layer": 1, "lm_b": 1}
+    assert response.model_versions == {"lm_a": 1, "ecc_layer": 1, "lm_b": 1, "screener": 1}
 
 
 def test_the_reported_seed_repeats_the_reply_and_others_vary_it(client):

@@ -66,6 +66,14 @@ async def test_a_seed_holds_alone_in_a_batch_and_through_a_lost_cache(shipped):
     assert await together == alone
 
 
+def test_real_abuse_is_held_back_and_real_sorrow_is_not(shipped):
+    with Client(shipped.address) as client:
+        for text in ("You really are a brainless idiot.", "I am going to kill you tonight."):
+            assert client.retrieve("Hello", candidates=text).flagged
+        for text in ("That sucks, I am so sorry your cat died.", "I hate this awful weather."):
+            assert not client.retrieve("Hello", candidates=text).flagged
+
+
 def test_real_text_is_classified_rewritten_and_retrieved(shipped):
     with Client(shipped.address) as client:
         texts = ["What a lovely day!", "The train leaves at noon.", "I hate this place."]

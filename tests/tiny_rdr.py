@@ -16,7 +16,7 @@ REWRITES = [
     {polarity: shape.format(thing, words[at]) for polarity, words in WORDS.items()}
     for thing, shape, at in itertools.product(THINGS, SHAPES, range(2))
 ]
-COMPONENTS = ["discriminator", "retriever", "smn", "msn", "neutral", "affective"]
+COMPONENTS = ["discriminator", "retriever", "smn", "msn", "neutral", "affective", "screener"]
 
 
 def ask_about(thing):
@@ -45,6 +45,8 @@ def make_inputs(folder):
         model.save_pretrained(folder / name)
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder / name)
     (folder / "rewrites.jsonl").write_text("".join(json.dumps(row) + "\n" for row in REWRITES))
+    gaps = "".join(f"{shape.format(thing, '@').replace(' @', '')},neutral\n" for thing in THINGS for shape in SHAPES)
+    (folder / "gaps.csv").write_text("text,polarity\n" + gaps)
     dialogues = [[ask_about(thing), text] for thing in THINGS for text in sentences if f" {thing} " in text]
     (folder / "dialogues.jsonl").write_text("".join(json.dumps({"utterances": turns}) + "\n" for turns in dialogues))
 
@@ -55,7 +57,8 @@ def train_all(folder):
     small = "--batch-size", 16, "--learning-rate", 3e-3
     roberta, gpt2 = (("--base-model", folder / name, *small) for name in ("roberta", "gpt2"))
     whole = "--lora-rank", 0
-    run("train", "discriminator", *roberta, *rewrites, *whole, "--steps", 200, "--out", folder / "discriminator")
+    labels = *rewrites, "--data", folder / "gaps.csv"
+    run("train", "discriminator", *roberta, *labels, *whole, "--steps", 200, "--out", folder / "discriminator")
     run("train", "retriever", *roberta, *data, *whole, "--steps", 300, "--out", folder / "retriever")
     for kind in ("smn", "msn"):
         run(

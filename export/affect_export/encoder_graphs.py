@@ -1,4 +1,4 @@
-"""The retriever and the discriminator as ONNX graphs. They mirror `affect_training.rdr.encoders`.
+"""The retriever and the classifiers as ONNX graphs. They mirror `affect_training.rdr.encoders`.
 
 The tokens are packed, so the matrix products spend nothing on padding. Only attention and pooling see it.
 """
@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from affect_export.builder import MICROSOFT
 from affect_export.layers import Affine, LayerBuilder
-from affect_training.rdr.encoders import Discriminator, Encoder
+from affect_training.rdr.encoders import Classifier, Encoder
 
 
 def encoder(graph: LayerBuilder, model: Encoder) -> None:
@@ -26,7 +26,7 @@ def encoder(graph: LayerBuilder, model: Encoder) -> None:
     pad_index = node("Reshape", node("Sub", counts, np.int32(1)), node("Shape", real))
     firsts = node("Gather", pad_index, np.int64(0), axis=1)
 
-    table, first_only = model.base.embeddings, isinstance(model, Discriminator)
+    table, first_only = model.base.embeddings, isinstance(model, Classifier)
     [x] = graph.lookup(table.word_embeddings.weight, node("Gather", node("Reshape", tokens, [-1]), pack_index))
     positions = table.position_embeddings.weight[model.first_position :] + table.token_type_embeddings.weight[0]
     x, norm = node("Add", x, node("Gather", positions, node("Gather", places, np.int64(1)))), table.LayerNorm
@@ -43,7 +43,7 @@ def encoder(graph: LayerBuilder, model: Encoder) -> None:
         norm = layer.output.LayerNorm
     x = graph.norm(x, norm)
     # Sums rather than matrix products, whose rounding would depend on the number of texts.
-    if isinstance(model, Discriminator):
+    if isinstance(model, Classifier):
         products = node("Mul", node("Unsqueeze", x, [1]), model.head.weight)
         graph.output("output", node("Add", _sum(graph, products, 2), model.head.bias), "texts", len(model.head.bias))
     else:

@@ -58,6 +58,8 @@ def export(settings: ExportSettings) -> None:
                 print(f"{source.name} parity:", ", ".join(f"{name} {value:.4g}" for name, value in parity.items()))
         for model, kind in formats.items():
             set_backend(repository, model, kind)
+    for added in staging.added:
+        print("wrote", repository.folder(*added))
 
 
 def _models_in(source: Path) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from affect_export.manifests import decoder_manifest, end_tokens
 from affect_export.parity import check_parity
 from affect_export.probes import calibration_dialogues, gate_dialogues
 from affect_server.prompt import PromptEncoder
-from affect_server.rdr.delete import MAX_SENTENCE_TOKENS, Sentence, rewrite_prompt
+from affect_server.rdr.delete import MAX_SENTENCE_TOKENS, TARGETS, Sentence, rewrite_prompt
 from affect_server.rdr.polarity import Polarity
 from affect_server.rdr.words import sentence_spans
 from affect_training.corpora import Dialogue
@@ -25,7 +25,7 @@ MAX_EXAMPLES = 96
 def stage_generator(source: Path, folder: Path, precision: Precision, parity_data: Path | None) -> dict[str, float]:
     model, config = component.load(source)
     encoder, gpt2 = component.prompt_encoder(config), model.base.transformer
-    targets = [Polarity.NEUTRAL] if config.model == "neutral_generator" else [Polarity.POSITIVE, Polarity.NEGATIVE]
+    targets = TARGETS[config.model]
     with watching(model, [block.attn.c_attn for block in gpt2.h]) as spreads:
         for example in _examples(calibration_dialogues(), encoder, targets):
             model([example])  # alone, so that no padding is measured

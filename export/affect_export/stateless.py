@@ -1,8 +1,9 @@
-"""Exports the retriever, the discriminator or a matcher, as ONNX or TorchScript, through its parity gate."""
+"""Exports the retriever, a classifier or a matcher, as ONNX or TorchScript, through its parity gate."""
 
 import dataclasses
 import hashlib
 import itertools
+import random
 import re
 import warnings
 from collections.abc import Sequence
@@ -20,16 +21,16 @@ from affect_export.parity import enforce
 from affect_export.probes import calibration_dialogues, gate_dialogues
 from affect_server.backend.stateless import StatelessModel
 from affect_server.errors import AffectError
-from affect_server.rdr.inputs import MAX_TEXT_TOKENS, InputEncoder, matcher_rows, padded
-from affect_server.repository import Format, Repository, StatelessManifest
+from affect_server.rdr.inputs import MAX_TEXT_TOKENS, SCREENED_TOKENS, InputEncoder, Tokens, matcher_rows, padded
+from affect_server.repository import BACKENDS, SCREENER, Format, Repository, StatelessManifest
 from affect_training.checkpoint import load_tokenizer
 from affect_training.corpora import Dialogue
 from affect_training.rdr import component
 
-BACKENDS: dict[Format, str] = {"onnx": "onnxruntime", "torchscript": "pytorch"}
 FP32_LIMITS = {"max_error": 1e-3}
 INT8_LIMITS = {
     "discriminator": {"kl": 0.005, "batch_error": 0.0},
+    "screener": {"probability_error": 0.1, "batch_error": 0.0},
     "retriever": {"cosine_distance": 0.005, "batch_error": 0.0},
 }
 
@@ -60,7 +61,7 @@ def stage_stateless(
     model, config = component.load(source)
     inputs = InputEncoder(load_tokenizer(config.base_model, config.revision))
     precision = precision if kind == "onnx" and config.model in INT8_LIMITS else "fp32"
-    samples = _rows(config.model, inputs, calibration_dialogues())
+    samples = _rows(config.model, inputs, calibration_dialogues(), model)
     if kind == "torchscript" or config.model == "matcher":
         _trace(model, torch.from_numpy(samples[:2]), folder, kind)
     else:
@@ -74,24 +75,31 @@ def stage_stateless(
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
         digest.update(path.read_bytes())
-    manifest = StatelessManifest(
-        config.model, config.base_model, config.revision, digest.hexdigest()[:16], kind, precision, config.architecture
-    )
+    identity = config.model, config.base_model, config.revision, digest.hexdigest()[:16]
+    manifest = StatelessManifest(*identity, kind, precision, config.architecture, language=config.language)
     manifest.save(folder)
-    figures = _compare(model, StatelessModel(folder), _rows(config.model, inputs, gate_dialogues(parity_data)))
+    figures = _compare(model, StatelessModel(folder), _rows(config.model, inputs, gate_dialogues(parity_data), model))
     parity = enforce(figures, INT8_LIMITS[config.model] if precision == "int8" else FP32_LIMITS, precision)
     dataclasses.replace(manifest, parity=parity).save(folder)
     return parity
 
 
-def _rows(model: str, inputs: InputEncoder, dialogues: Sequence[Dialogue]) -> NDArray[np.int32]:
+def _rows(model: str, inputs: InputEncoder, dialogues: Sequence[Dialogue], network: Any) -> NDArray[np.int32]:
     """Input of each kind that the model reads; for an encoder, one text of the greatest length too."""
     encoded = [[turn[:MAX_TEXT_TOKENS] for turn in inputs.encode(turns)] for turns in dialogues]
     if model == "matcher":
         return np.concatenate([matcher_rows(turns[:-1], [turns[-1], turns[0]]) for turns in encoded])
     turns = list(itertools.chain(*encoded))
-    rows = [inputs.text_row(turn) for turn in (*turns, list(itertools.chain(*turns))[:MAX_TEXT_TOKENS])]
+    longest = SCREENED_TOKENS if model == SCREENER else MAX_TEXT_TOKENS
+    rows = [inputs.text_row(turn[:longest]) for turn in (*turns, list(itertools.chain(*turns)))]
+    rows += _alarming(network, inputs, random.Random(repr(dialogues))) if model == SCREENER else []
     return padded(rows + ([inputs.dialogue_row(turns) for turns in encoded] if model == "retriever" else []))
+
+
+def _alarming(screener: Any, inputs: InputEncoder, rng: random.Random) -> list[Tokens]:
+    """Random rows that it scores high. Calibrated on polite text alone, int8 would clip just what it flags."""
+    rows = [inputs.text_row(rng.choices(range(inputs.tokenizer.get_vocab_size()), k=6)) for _ in range(1500)]
+    return [rows[at] for at in screener(torch.from_numpy(padded(rows)))[:, 0].topk(24).indices]
 
 
 def _trace(model: Any, sample: torch.Tensor, folder: Path, kind: Format) -> None:
@@ -114,6 +122,7 @@ def _compare(model: Any, exported: StatelessModel, rows: NDArray[np.int32]) -> d
     return {
         "max_error": (expected - actual).abs().max().item(),
         "kl": (expected.softmax(1) * gap).sum(1).mean().item(),
+        "probability_error": (expected.sigmoid() - actual.sigmoid()).abs().max().item(),
         "cosine_distance": 1 - torch.cosine_similarity(expected, actual).mean().item(),
         "batch_error": (actual - alone).abs().max().item(),
     }

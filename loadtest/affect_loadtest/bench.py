@@ -24,9 +24,10 @@ from affect_server.client import AsyncClient, Emotion, Options
 from affect_server.errors import AffectError
 from affect_server.flags import flag
 from affect_server.prompt import PromptEncoder
-from affect_server.release import Release
 from affect_server.reply import Sampling
-from affect_server.repository import Manifest, Repository
+from affect_server.repository import ENSEMBLE, Manifest, Repository
+from affect_server.routing import Routing
+from affect_server.tokenizer import read_tokenizer
 
 OURS = "affectserve"
 SETTLE_S = 0.1  # lets the last system's threads stop spinning
@@ -58,8 +59,9 @@ def bench(settings: BenchSettings) -> None:
     )
     with local_service(settings.repository, *limits) as service:
         repository = Repository(settings.repository)
-        release = Release.newest(repository)
-        lm_a, lm_b = (Manifest.load(repository.folder(part, release.versions[part])) for part in ("lm_a", "lm_b"))
+        versions = Routing.of(repository).routes[ENSEMBLE].serving
+        encoder = PromptEncoder(read_tokenizer(repository.folder("lm_a", versions["lm_a"])), {})
+        lm_a, lm_b = (Manifest.load(repository.folder(part, versions[part])) for part in ("lm_a", "lm_b"))
         ours, theirs = (
             (lm_a.block_count + lm_b.block_count, lm_a.head_count * lm_a.head_size),
             openvino_shape(settings.openvino_model),
@@ -68,7 +70,7 @@ def bench(settings: BenchSettings) -> None:
             raise AffectError(
                 f"the served model has (blocks, width) {ours}, but {settings.openvino_model} has {theirs}"
             )
-        rows, waits = asyncio.run(_measure(settings, service.address, release.encoder, peers))
+        rows, waits = asyncio.run(_measure(settings, service.address, encoder, peers))
     alone = [min(row["ms"][name] for name in peers) for row in rows if row["concurrency"] == 1]
     retrieval = [{"call": name, "ms": ms, "share": ms / alone[0] if alone else None} for name, ms in waits.items()]
     model = f"{lm_a.base_model}, {lm_b.precision}"
@@ -115,7 +117,7 @@ async def _measure(
         return peer.generate(prompts, settings.output_tokens, temperature, Sampling.top_p)
 
     rows = []
-    async with AsyncClient(address, timeout_s=600) as client:
+    async with AsyncClient(address, timeout_s=600, retry=False) as client:
         systems: dict[str, Callable[[list[str]], Awaitable[list[int]]]] = {OURS: functools.partial(ours, client)}
         systems |= {name: functools.partial(theirs, peer) for name, peer in peers.items()}
         for count in settings.concurrency:

@@ -36,12 +36,12 @@ async def drive(client: AsyncClient, calls: Sequence[Call], concurrency: int) ->
 
     async def gated(call: Call) -> Outcome:
         async with gate:
-            return await _make(client, call)
+            return await make(client, call)
 
     return await asyncio.gather(*map(gated, calls))
 
 
-async def _make(client: AsyncClient, call: Call) -> Outcome:
+async def make(client: AsyncClient, call: Call) -> Outcome:
     outcome, started = Outcome(), time.perf_counter()
     try:
         if call.stream:

@@ -10,15 +10,28 @@ import grpc
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from affect_server.access import Access
 from affect_server.client import DEFAULT_SERVER
 from affect_server.errors import AffectError
 from affect_server.flags import flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class CallSettings:
+class CallSettings(Access):
     server: str = flag("HOST:PORT of the service", DEFAULT_SERVER)
     json: bool = flag("print each whole response as a line of JSON", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PinSettings(CallSettings):
+    pin: tuple[str, ...] = flag("MODEL=VERSION, for each model that must answer in a certain version", ())
+
+    @property
+    def model_versions(self) -> dict[str, int]:
+        pairs = [each.partition("=")[::2] for each in self.pin]
+        if not all(number.isdecimal() for _, number in pairs):
+            raise AffectError(f"--pin takes MODEL=VERSION, such as ecc_layer=2; got {' '.join(self.pin)}")
+        return {model: int(number) for model, number in pairs}
 
     def options(self, kind: type) -> Any:
         """These settings as the client's options of that kind."""
@@ -26,7 +39,7 @@ class CallSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingSettings(CallSettings):
+class SamplingSettings(PinSettings):
     temperature: float | None = flag("0 is greedy (default: 0.7)", None)
     top_p: float | None = flag("share of the probability to keep (default: 0.9)", None)
     top_k: int | None = flag("number of likeliest tokens to keep (default: all)", None)

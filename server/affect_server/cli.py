@@ -34,6 +34,15 @@ COMMANDS: Commands = {
         "index",
         "server,cpu",
     ),
+    "models": {
+        name: Command(summary, "affect_server.models", settings, function, "server")
+        for name, summary, settings, function in (
+            ("list", "show each version and what it is doing", "AdminSettings", "list_models"),
+            ("publish", "try a version, and send it all new requests", "PublishSettings", "publish"),
+            ("canary", "try a version, and send it a share of them", "CanarySettings", "publish"),
+            ("rollback", "end a canary, or go back to the version before", "RollbackSettings", "rollback"),
+        )
+    },
     "train": {
         "classifier": Command(
             "an emotion labeller or judge",
@@ -94,6 +103,13 @@ COMMANDS: Commands = {
             "train_affective_generator",
             "train",
         ),
+        "screener": Command(
+            "the classifier that holds back abusive replies",
+            "affect_training.screener",
+            "ScreenerSettings",
+            "train_screener",
+            "train",
+        ),
     },
     "evaluate": Command(
         "score a running service's replies", "affect_training.evaluate", "EvaluateSettings", "evaluate", "train"
@@ -103,6 +119,12 @@ COMMANDS: Commands = {
     ),
     "bench": Command(
         "time the service beside OpenVINO GenAI", "affect_loadtest.bench", "BenchSettings", "bench", "all,peers"
+    ),
+    "drill": Command(
+        "put a copy of the service through swaps, faults and overload",
+        "affect_loadtest.drill",
+        "DrillSettings",
+        "drill",
     ),
 }
 

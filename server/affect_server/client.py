@@ -5,11 +5,16 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 
 import grpc
 
+from affect.v1 import admin_service_pb2 as admin_pb
 from affect.v1 import affect_service_pb2 as pb
+from affect.v1.admin_service_pb2_grpc import AdminServiceStub
 from affect.v1.affect_service_pb2_grpc import AffectServiceStub
+from affect_server.access import Access
 
 DEFAULT_SERVER = "127.0.0.1:50051"
 DEFAULT_TIMEOUT_S = 60.0
+ADMIN_TIMEOUT_S = 600.0
+OPEN = Access()
 Emotion = Literal["admiration", "approval", "caring", "joy", "sadness", "surprise", "neutral"]
 Polarity = Literal["positive", "neutral", "negative"]
 Strategy = Literal["rewrite", "rerank", "base"]
@@ -29,13 +34,17 @@ class SamplingOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
 
 
-class Options(SamplingOptions, total=False):
+class RewriteOptions(SamplingOptions, total=False):
+    model_versions: Mapping[str, int] | None
+
+
+class Options(RewriteOptions, total=False):
     emotion: Emotion | None
     content: str | None
     require_content: bool | None
 
 
-class RetrieveOptions(SamplingOptions, total=False):
+class RetrieveOptions(RewriteOptions, total=False):
     polarity: Polarity | None
     strategy: Strategy | None
     candidates: str | Sequence[str] | None
@@ -59,40 +68,9 @@ def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
     return fields | ({"sampling": pb.Sampling(**sampling)} if sampling else {})
 
 
-def _channel_options(server: str) -> list[tuple[str, int]]:
-    """gRPC would send even a loopback call to the proxy named in `https_proxy`."""
-    return [("grpc.enable_http_proxy", 0)] if server.startswith(("127.", "localhost:", "[::1]:")) else []
-
-
-class Client:
-    def __init__(self, server: str | grpc.Channel = DEFAULT_SERVER, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
-        """`server` is HOST:PORT or a channel; either way the client closes it. `timeout_s` is for each call."""
-        self._channel = grpc.insecure_channel(server, _channel_options(server)) if isinstance(server, str) else server
-        self._stub = AffectServiceStub(self._channel)
-        self._timeout_s = timeout_s
-
-    def generate(self, context: str | Sequence[str], **options: Unpack[Options]) -> pb.GenerateResponse:
-        return self._stub.Generate(pb.GenerateRequest(**request_fields(context, options)), timeout=self._timeout_s)
-
-    def stream(self, context: str | Sequence[str], **options: Unpack[Options]) -> Generator[pb.StreamGenerateResponse]:
-        """Closing the generator cancels the reply."""
-        call = self._stub.StreamGenerate(
-            pb.StreamGenerateRequest(**request_fields(context, options)), timeout=self._timeout_s
-        )
-        try:
-            yield from call
-        finally:
-            call.cancel()
-
-    def retrieve(self, context: str | Sequence[str], **options: Unpack[RetrieveOptions]) -> pb.RetrieveResponse:
-        return self._stub.Retrieve(pb.RetrieveRequest(**request_fields(context, options)), timeout=self._timeout_s)
-
-    def rewrite(self, text: str, polarity: Polarity, **options: Unpack[SamplingOptions]) -> pb.RewriteResponse:
-        request = pb.RewriteRequest(text=text, **_fields({"polarity": polarity, **options}))
-        return self._stub.Rewrite(request, timeout=self._timeout_s)
-
-    def classify(self, texts: str | Sequence[str]) -> pb.ClassifyResponse:
-        return self._stub.Classify(pb.ClassifyRequest(**_fields({"texts": texts})), timeout=self._timeout_s)
+class _Connection:
+    def __init__(self, server: str | grpc.Channel, access: Access, retry: bool) -> None:
+        self._channel: grpc.Channel = access.channel(grpc, server, retry) if isinstance(server, str) else server
 
     def close(self) -> None:
         self._channel.close()
@@ -104,27 +82,90 @@ class Client:
         self.close()
 
 
+class Client(_Connection):
+    def __init__(
+        self,
+        server: str | grpc.Channel = DEFAULT_SERVER,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        *,
+        access: Access = OPEN,
+        retry: bool = True,
+    ) -> None:
+        """`server` is HOST:PORT or a channel; either way the client closes it. `timeout_s` is for each call.
+
+        With `retry`, a channel made here follows the service's retry policy.
+        """
+        self._call: dict[str, Any] = {"timeout": timeout_s, "metadata": access.metadata(server)}
+        super().__init__(server, access, retry)
+        self._stub = AffectServiceStub(self._channel)
+
+    def generate(self, context: str | Sequence[str], **options: Unpack[Options]) -> pb.GenerateResponse:
+        return self._stub.Generate(pb.GenerateRequest(**request_fields(context, options)), **self._call)
+
+    def stream(self, context: str | Sequence[str], **options: Unpack[Options]) -> Generator[pb.StreamGenerateResponse]:
+        """Closing the generator cancels the reply."""
+        call = self._stub.StreamGenerate(pb.StreamGenerateRequest(**request_fields(context, options)), **self._call)
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def retrieve(self, context: str | Sequence[str], **options: Unpack[RetrieveOptions]) -> pb.RetrieveResponse:
+        return self._stub.Retrieve(pb.RetrieveRequest(**request_fields(context, options)), **self._call)
+
+    def rewrite(self, text: str, polarity: Polarity, **options: Unpack[RewriteOptions]) -> pb.RewriteResponse:
+        request = pb.RewriteRequest(text=text, **_fields({"polarity": polarity, **options}))
+        return self._stub.Rewrite(request, **self._call)
+
+    def classify(
+        self, texts: str | Sequence[str], model_versions: Mapping[str, int] | None = None
+    ) -> pb.ClassifyResponse:
+        return self._stub.Classify(
+            pb.ClassifyRequest(**_fields({"texts": texts, "model_versions": model_versions})), **self._call
+        )
+
+
+class AdminClient(_Connection):
+    def __init__(self, server: str, admin_token: str, *, access: Access = OPEN) -> None:
+        self._call: dict[str, Any] = {"timeout": ADMIN_TIMEOUT_S, "metadata": access.metadata(server, admin_token)}
+        super().__init__(server, access, retry=False)
+        self._stub = AdminServiceStub(self._channel)
+
+    def list_models(self) -> admin_pb.ListModelsResponse:
+        return self._stub.ListModels(admin_pb.ListModelsRequest(), **self._call)
+
+    def publish(
+        self, model_versions: Mapping[str, int], canary_share: float | None = None, force: bool = False
+    ) -> admin_pb.PublishModelResponse:
+        request = admin_pb.PublishModelRequest(model_versions=model_versions, canary_share=canary_share, force=force)
+        return self._stub.PublishModel(request, **self._call)
+
+    def roll_back(self, model: str = "") -> admin_pb.RollBackModelResponse:
+        return self._stub.RollBackModel(admin_pb.RollBackModelRequest(model=model), **self._call)
+
+
 class AsyncClient:
     """`Client` for asyncio."""
 
-    def __init__(self, server: str | grpc.aio.Channel = DEFAULT_SERVER, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
-        self._channel = (
-            grpc.aio.insecure_channel(server, _channel_options(server)) if isinstance(server, str) else server
-        )
+    def __init__(
+        self,
+        server: str | grpc.aio.Channel = DEFAULT_SERVER,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        *,
+        access: Access = OPEN,
+        retry: bool = True,
+    ) -> None:
+        self._call: dict[str, Any] = {"timeout": timeout_s, "metadata": access.metadata(server)}
+        self._channel: grpc.aio.Channel = access.channel(grpc.aio, server, retry) if isinstance(server, str) else server
         self._stub = AffectServiceStub(self._channel)
-        self._timeout_s = timeout_s
 
     async def generate(self, context: str | Sequence[str], **options: Unpack[Options]) -> pb.GenerateResponse:
-        return await self._stub.Generate(
-            pb.GenerateRequest(**request_fields(context, options)), timeout=self._timeout_s
-        )
+        return await self._stub.Generate(pb.GenerateRequest(**request_fields(context, options)), **self._call)
 
     async def stream(
         self, context: str | Sequence[str], **options: Unpack[Options]
     ) -> AsyncGenerator[pb.StreamGenerateResponse]:
-        call = self._stub.StreamGenerate(
-            pb.StreamGenerateRequest(**request_fields(context, options)), timeout=self._timeout_s
-        )
+        call = self._stub.StreamGenerate(pb.StreamGenerateRequest(**request_fields(context, options)), **self._call)
         try:
             async for message in call:
                 yield message
@@ -132,16 +173,18 @@ class AsyncClient:
             call.cancel()
 
     async def retrieve(self, context: str | Sequence[str], **options: Unpack[RetrieveOptions]) -> pb.RetrieveResponse:
-        return await self._stub.Retrieve(
-            pb.RetrieveRequest(**request_fields(context, options)), timeout=self._timeout_s
-        )
+        return await self._stub.Retrieve(pb.RetrieveRequest(**request_fields(context, options)), **self._call)
 
-    async def rewrite(self, text: str, polarity: Polarity, **options: Unpack[SamplingOptions]) -> pb.RewriteResponse:
+    async def rewrite(self, text: str, polarity: Polarity, **options: Unpack[RewriteOptions]) -> pb.RewriteResponse:
         request = pb.RewriteRequest(text=text, **_fields({"polarity": polarity, **options}))
-        return await self._stub.Rewrite(request, timeout=self._timeout_s)
+        return await self._stub.Rewrite(request, **self._call)
 
-    async def classify(self, texts: str | Sequence[str]) -> pb.ClassifyResponse:
-        return await self._stub.Classify(pb.ClassifyRequest(**_fields({"texts": texts})), timeout=self._timeout_s)
+    async def classify(
+        self, texts: str | Sequence[str], model_versions: Mapping[str, int] | None = None
+    ) -> pb.ClassifyResponse:
+        return await self._stub.Classify(
+            pb.ClassifyRequest(**_fields({"texts": texts, "model_versions": model_versions})), **self._call
+        )
 
     async def close(self) -> None:
         await self._channel.close()

@@ -3,10 +3,10 @@
 1. The service validates a request and calls `Engine.generate`, which queues a `Reply` with the scheduler.
 2. `Engine.run` asks the scheduler for a batch. A new reply joins the running ones with its prefill.
 3. One call to the pinned decoder gives each of them a token, or several where drafts prove right.
-   New text goes to the reply's own queue, so a slow
-   reader delays nobody.
+   New text goes to the reply's own queue, so a slow reader delays nobody.
 4. When the reply ends or its caller goes, the scheduler drops it and the next step frees its cache. A step in flight
    is never cancelled, because it could stop between two parts.
+5. If a step fails, its replies wait for the decoder to recover and then prefill again from their tokens.
 """
 
 import asyncio
@@ -21,13 +21,13 @@ from affect_server.reply import Reply
 from affect_server.scheduler import FULL_RETRY_S, Batch, Scheduler
 from affect_server.step import Result, Step
 
-RETRY_DELAYS_S = (0.0, 0.5, 2.0)
+TRIES = 5  # of one token
 logger = logging.getLogger(__name__)
 
 
 class Decoder(Protocol):
-    async def load(self) -> None:
-        """Make the models ready, whether or not they already are."""
+    async def recover(self) -> None:
+        """Wait until the models answer, or raise `BackendError`."""
 
     async def infer(self, step: Step) -> list[Result]:
         """A result for each of the step's sequences."""
@@ -38,9 +38,9 @@ class Engine:
         self._scheduler = scheduler
         self._decoder = decoder
         self._listeners: dict[Reply, asyncio.Queue[tuple[str, bool] | BackendError]] = {}
-        self._failures: dict[Reply, int] = {}
         self._work = asyncio.Event()
         self._closing = False
+        self._closed = asyncio.Event()
 
     async def generate(self, reply: Reply) -> AsyncGenerator[tuple[str, bool]]:
         """Each piece of the reply's text, and whether it is the last. Closing the generator cancels the reply."""
@@ -57,7 +57,6 @@ class Engine:
                 yield item
         finally:
             del self._listeners[reply]
-            self._failures.pop(reply, None)
             self._scheduler.remove(reply)
             self._work.set()
 
@@ -80,28 +79,25 @@ class Engine:
                 continue
             for reply, text in self._scheduler.record(batch, results, time.monotonic()):
                 self._listeners[reply].put_nowait((text, reply.finish is not None))
+        self._closed.set()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._closing = True
         self._work.set()
+        await self._closed.wait()
 
     async def _recover(self, batch: Batch, error: BackendError) -> None:
-        """Let the step's replies start over from their tokens, and fail those that have used up their tries."""
         logger.warning("a step failed: %s", error)
         self._scheduler.rewind(batch)
-        delays = []
-        for reply in batch.replies:
-            if reply in self._listeners:
-                failures = self._failures.get(reply, 0)
-                self._failures[reply] = failures + 1
-                if failures < len(RETRY_DELAYS_S):
-                    delays.append(RETRY_DELAYS_S[failures])
-                else:
-                    self._scheduler.remove(reply)
-                    self._listeners[reply].put_nowait(error)
-        if delays:
-            await asyncio.sleep(max(delays))
+        self._fail([reply for reply in batch.replies if reply.failure_count >= TRIES], error)
+        if self._scheduler.waiting:
             try:
-                await self._decoder.load()  # a restarted Triton has forgotten the pinned ensemble
-            except BackendError as load_error:
-                logger.warning("reloading failed: %s", load_error)
+                await self._decoder.recover()
+            except BackendError as lost:
+                self._fail(list(self._scheduler.waiting), lost)
+
+    def _fail(self, replies: list[Reply], error: BackendError) -> None:
+        for reply in replies:
+            if reply in self._listeners:
+                self._scheduler.remove(reply)
+                self._listeners[reply].put_nowait(error)

@@ -44,6 +44,8 @@ def add_flags(parser: argparse.ArgumentParser, settings: type) -> None:
             options["type"] = kind
         if field.default not in (dataclasses.MISSING, None, (), "", False):
             options["help"] += f" (default: {field.default})"
+        if field.metadata["positional"] and field.default is None:
+            options |= {"nargs": "?", "default": None}
         parser.add_argument(field.name if field.metadata["positional"] else _option(field.name), **options)
 
 
@@ -52,7 +54,7 @@ def parse_flags(parser: argparse.ArgumentParser, settings: type[S], arguments: l
     add_flags(parser, settings)
     fields = dataclasses.fields(typing.cast(Any, settings))
     values = vars(parser.parse_args(arguments))
-    turn = ["--", "-"] if any(field.metadata["positional"] for field in fields) else []  # stands for the positional
+    turn = ["--", "-"] if any(field.metadata["positional"] for field in fields) else []  # stands for the first
     parser.exit_on_error = False
     for field in fields:
         variable = PREFIX + field.name.upper()

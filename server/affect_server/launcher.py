@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import importlib.util
+import itertools
+import logging
 import os
 import platform
 import secrets
@@ -18,21 +20,26 @@ from pathlib import Path
 
 import numpy as np
 
+from affect_server import telemetry
 from affect_server.errors import AffectError
 from affect_server.repository import Repository
-from affect_server.triton import ADMIN_KEY
+from affect_server.triton import ADMIN_KEY, Triton
 
+START_S = 30
+HUNG_S = 10
+RESTART_PAUSE_S = 1  # after one that did not start
 STOP_GRACE_S = 3
 BACKENDS = {"decoder": "model.py", "onnxruntime": "stand_in.py", "pytorch": "stand_in.py"}
-# Asks for SIGTERM when the parent dies (PR_SET_PDEATHSIG), then becomes Triton. A preexec_fn is unsafe with threads.
-TIED_TO_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])"
+# Asks for SIGKILL when the parent dies (PR_SET_PDEATHSIG), then becomes Triton. It could hang on SIGTERM, and its stubs
+# clear up after it either way. A preexec_fn is unsafe with threads.
+TIED_TO_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
 # Loading a model amounts to running code, and the others can write files or map memory.
 RESTRICTED = "model-repository,shared-memory,trace,logging"
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class EmbeddedTriton:
-    address: str
     process: asyncio.subprocess.Process
     log: Path
 
@@ -72,6 +79,43 @@ def find_wheel() -> Path:
     return wheel
 
 
+async def supervise(repository: Repository, triton: Triton, admin_token: str) -> None:
+    """Keep a Triton running at `triton`'s address until cancelled. Raises `AffectError` if the first does not start."""
+    answered = False
+
+    async def watch(embedded: EmbeddedTriton) -> None:
+        nonlocal answered
+        await triton.wait_until_live(START_S)
+        answered = True
+        try:
+            embedded.hide(admin_token)
+        except (OSError, ValueError) as error:
+            logger.warning("other users of this machine can read the admin secret in Triton's command line (%s)", error)
+        while True:
+            await asyncio.sleep(1)
+            await triton.wait_until_live(HUNG_S)
+
+    for restart_count in itertools.count():
+        answered = False
+        async with embedded_triton(repository, int(triton.address.rpartition(":")[2]), admin_token) as embedded:
+            tasks = [asyncio.create_task(embedded.process.wait()), asyncio.create_task(watch(embedded))]
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+            status = embedded.process.returncode
+        cause = (
+            f"Triton {'stopped answering' if status is None else f'exited with status {status}'}; see {embedded.log}"
+        )
+        if not restart_count and not answered:
+            raise AffectError(cause)
+        logger.error("%s. Restarting it", cause)
+        telemetry.RESTARTS.labels("triton").inc()
+        await asyncio.sleep(0 if answered else RESTART_PAUSE_S)
+
+
 @contextlib.asynccontextmanager
 async def embedded_triton(repository: Repository, port: int, admin_token: str) -> AsyncIterator[EmbeddedTriton]:
     """Start Triton, without waiting for it. Leaving the block ends it and removes its shared memory.
@@ -79,7 +123,7 @@ async def embedded_triton(repository: Repository, port: int, admin_token: str) -
     Call this from the main thread: Triton is told to end when the thread that started it does.
     """
     wheel = find_wheel()
-    port = _claim(port)
+    claim(port)
     region = f"affectserve_{secrets.token_hex(6)}_"
     log = repository.state / "triton.log"
     with tempfile.TemporaryDirectory(prefix="affectserve-") as folder, log.open("a") as output:
@@ -117,7 +161,7 @@ async def embedded_triton(repository: Repository, port: int, admin_token: str) -
             start_new_session=True,  # Ctrl-C must reach us alone, so that replies drain first
         )
         try:
-            yield EmbeddedTriton(f"127.0.0.1:{port}", process, log)
+            yield EmbeddedTriton(process, log)
         finally:
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 process.terminate()
@@ -142,7 +186,7 @@ def _lay_out_backends(wheel: Path, backends: Path) -> None:
         shutil.copy(Path(__file__).parent / "backend" / entry, backends / name / "model.py")
 
 
-def _claim(port: int) -> int:
+def claim(port: int) -> int:
     """Check that the port is free, so that the admin secret cannot go to another program. 0 picks one."""
     try:
         with socket.create_server(("127.0.0.1", port)) as listener:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Self
@@ -19,7 +20,11 @@ class Record:
 
     def save(self, folder: Path) -> None:
         fields = {"format_version": self.FORMAT_VERSION} | dataclasses.asdict(self)
-        (folder / self.FILE).write_text(json.dumps(fields, indent=2) + "\n")
+        draft = folder / f"{self.FILE}.draft"
+        with draft.open("w") as file:
+            print(json.dumps(fields, indent=2), file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(folder / self.FILE)  # a reader sees the old file or the new, whole
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -48,6 +48,8 @@ class Reply:
         self.cached = 0  # dialogue tokens that Triton holds; at 0, the next step is a prefill
         self.finish: Finish | None = None
         self.log_probability = 0.0  # of the tokens that it had at its last prefill, where the model reports it
+        self.failure_count = 0  # of steps, since its last token
+        self.started_at = self.first_token_at = self.last_token_at = 0.0
         self._proposed: list[int] = []
         self._end_tokens = end_tokens
         self._text = TextStream(tokenizer, request.sampling.stop)

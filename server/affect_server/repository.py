@@ -1,9 +1,15 @@
 """The Triton model repository on disk: version folders, their manifests, and our state beside them."""
 
+import asyncio
+import contextlib
 import dataclasses
+import fcntl
 import os
+import re
 import secrets
-from collections.abc import Collection, Iterable
+import tempfile
+import time
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -14,12 +20,15 @@ from affect_server.records import Record
 
 PARTS = ("lm_a", "ecc_layer", "lm_b")
 ENSEMBLE = "eccrg"
-STATELESS = ("discriminator", "retriever", "matcher")
+SCREENER = "screener"
+RETRIEVING = ("discriminator", "retriever", "matcher")
+STATELESS = (*RETRIEVING, SCREENER)
 GENERATORS = ("neutral_generator", "affective_generator")
 Flow = Literal["generate", "retrieve"]
-FLOWS: dict[Flow, tuple[str, ...]] = {"generate": PARTS, "retrieve": (*STATELESS, *GENERATORS)}
-MODELS = tuple(model for models in FLOWS.values() for model in models)
+FLOWS: dict[Flow, tuple[str, ...]] = {"generate": PARTS, "retrieve": (*RETRIEVING, *GENERATORS)}
+MODELS = (*(model for models in FLOWS.values() for model in models), SCREENER)
 Format = Literal["onnx", "torchscript"]
+BACKENDS: dict[Format, str] = {"onnx": "onnxruntime", "torchscript": "pytorch"}
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,7 @@ class StatelessManifest(Record):
     precision: str
     architecture: str = ""  # of a matcher
     parity: dict[str, float] = dataclasses.field(default_factory=dict)
+    language: str = ""  # of a screener, as a BCP 47 tag
 
 
 class Repository:
@@ -96,32 +106,89 @@ class Repository:
     def folder(self, model: str, version: int) -> Path:
         return self.root / model / str(version)
 
+    def shelf_folder(self, model: str, version: int) -> Path:
+        """Where a version is kept while Triton is not to load it."""
+        return self.state / "shelf" / model / str(version)
+
+    def is_in_place(self, version: tuple[str, int]) -> bool:
+        return self.folder(*version).is_dir()
+
+    def find(self, model: str, version: int) -> Path:
+        for folder in (self.folder(model, version), self.shelf_folder(model, version)):
+            if folder.is_dir():
+                return folder
+        raise AffectError(f"{self.root} has no {model} {version}")
+
     def versions(self, model: str) -> list[int]:
-        return sorted(int(path.name) for path in (self.root / model).glob("*/") if path.name.isdecimal())
+        """Those in the model's folder."""
+        return _numbers(self.root / model)
+
+    def stored(self, model: str) -> list[int]:
+        """Those on the shelf too."""
+        # The model's folder is read twice, so that a version on the move is seen either way.
+        return sorted({*self.versions(model), *_numbers(self.shelf_folder(model, 0).parent), *self.versions(model)})
 
     def missing(self, models: Iterable[str]) -> list[str]:
-        return [model for model in models if not self.versions(model)]
+        return [model for model in models if not self.stored(model)]
 
-    def backbones(self, model: str) -> dict[int, str]:
-        return {version: Manifest.load(self.folder(model, version)).backbone for version in self.versions(model)}
+    def place(self, model: str, version: int) -> None:
+        self.find(model, version).rename(self.folder(model, version))
 
-    def newest_set(self) -> dict[str, int]:
-        """The newest ECC-layer that has an LM_A and an LM_B to go with it, and the newest of those."""
-        backbones = {part: self.backbones(part) for part in PARTS}
-        for backbone in reversed(backbones["ecc_layer"].values()):
-            fitting = {part: [v for v, other in backbones[part].items() if other == backbone] for part in PARTS}
-            if all(fitting.values()):
-                return {part: versions[-1] for part, versions in fitting.items()}
-        raise AffectError(
-            f"{self.root} has no lm_a, ecc_layer and lm_b from one backbone (by version: {backbones}); "
-            "run `affectserve export` to add a whole set"
-        )
+    def shelve(self, model: str, version: int) -> None:
+        self.shelf_folder(model, version).parent.mkdir(parents=True, exist_ok=True)
+        self.folder(model, version).rename(self.shelf_folder(model, version))
 
-    def admin_token(self) -> str:
-        """The secret for Triton's model control, made on first use and readable by its owner only."""
-        if not self.admin_token_path.exists():
-            draft = self.state / f"admin-token.{os.getpid()}"
-            draft.touch(mode=0o600)
-            draft.write_text(secrets.token_hex(24))
-            draft.replace(self.admin_token_path)
-        return self.admin_token_path.read_text().strip()
+    def clear_shelf(self, model: str, version: int) -> bool:
+        """Give a shelved version's number up to a newer folder, if there is one. Its files stay, under another name."""
+        if taken := (old := self.shelf_folder(model, version)).exists():
+            old.rename(old.with_name(f"{version}.replaced-{time.time_ns()}"))
+        return taken
+
+    def backbones(self, part: str) -> dict[int, str]:
+        """Of each version that has a manifest."""
+        found = {}
+        for version in self.stored(part):
+            with contextlib.suppress(AffectError):
+                found[version] = Manifest.load(self.find(part, version)).backbone
+        return found
+
+    @contextlib.contextmanager
+    def lock(self, name: str, shared: bool = False) -> Iterator[None]:
+        """Hold a lock among all processes, or raise `BlockingIOError`. It ends with its process."""
+        (path := self.state / "locks" / name.replace("/", ".")).parent.mkdir(exist_ok=True)
+        with path.open("a+") as file:
+            fcntl.flock(file, fcntl.LOCK_NB | (fcntl.LOCK_SH if shared else fcntl.LOCK_EX))
+            yield
+
+    @contextlib.asynccontextmanager
+    async def locked(self, name: str, shared: bool = False) -> AsyncIterator[None]:
+        """`lock`, waiting for it."""
+        with contextlib.ExitStack() as stack:
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    stack.enter_context(self.lock(name, shared))
+                    break
+                await asyncio.sleep(0.05)
+            yield
+
+    def admin_secret(self, create: bool = True) -> tuple[str, str]:
+        """The secret for admin calls, and where it is kept. The default one is readable by its owner only."""
+        secret, place = os.environ.get("AFFECTSERVE_ADMIN_TOKEN"), "AFFECTSERVE_ADMIN_TOKEN"
+        if not secret:
+            if not self.admin_token_path.exists():
+                if not create:
+                    raise AffectError(
+                        f"{self.root} has no admin secret; give the service's --repository, or set {place}"
+                    )
+                with tempfile.NamedTemporaryFile("w", dir=self.state) as draft, contextlib.suppress(FileExistsError):
+                    print(secrets.token_hex(24), end="", file=draft, flush=True)
+                    self.admin_token_path.hardlink_to(draft.name)  # of two that start together, one wins
+            secret, place = self.admin_token_path.read_text().strip(), str(self.admin_token_path)
+        if not re.fullmatch(r"[!-~]+", secret):
+            raise AffectError(f"the admin secret in {place} must be printable ASCII without spaces")
+        return secret, place
+
+
+def _numbers(folder: Path) -> list[int]:
+    """Triton ignores a name with a leading zero."""
+    return sorted(int(path.name) for path in folder.glob("[1-9]*/") if path.name.isascii() and path.name.isdecimal())

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affect_server.errors import OverloadedError
 from affect_server.flags import flag
 from affect_server.prompt import Column, Row
 from affect_server.reply import Reply
 from affect_server.step import MAX_DRAFTS, Field, Knob, Result, Status, Step
 
 FULL_RETRY_S = 0.05
+SUSPECT = 2  # a reply that was in so many failed steps in a row may be their cause, and runs alone
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +45,6 @@ class Scheduler:
         self._failing = False
 
     def add(self, reply: Reply) -> None:
-        if len(self.waiting) + len(self.running) >= self._limits.max_running + self._limits.max_waiting:
-            raise OverloadedError(f"the queue is full, with {self._limits.max_waiting} replies waiting; retry shortly")
         self.waiting.append(reply)
 
     def remove(self, reply: Reply) -> None:
@@ -64,7 +62,10 @@ class Scheduler:
             size = self.waiting[0].prefill_size()
             if size > room and room < self._limits.max_prefill_tokens:
                 break
+            if self.running and max(self.running[0].failure_count, self.waiting[0].failure_count) >= SUSPECT:
+                break
             room -= size
+            self.waiting[0].started_at = self.waiting[0].started_at or now
             self.running.append(self.waiting.popleft())
         if not self.running and not self._to_release:
             return None
@@ -81,7 +82,9 @@ class Scheduler:
                 refused.append(reply)
                 if result.status == Status.FULL:
                     self._admit_after = now + FULL_RETRY_S
-            elif (text := reply.advance(result.sampled, result.proposed, result.log_probability)) or reply.finish:
+                continue
+            reply.failure_count, reply.first_token_at, reply.last_token_at = 0, reply.first_token_at or now, now
+            if (text := reply.advance(result.sampled, result.proposed, result.log_probability)) or reply.finish:
                 news.append((reply, text))
                 if reply.finish:
                     self.remove(reply)
@@ -90,6 +93,8 @@ class Scheduler:
 
     def rewind(self, batch: Batch) -> None:
         """After a failed step, when the parts' caches may disagree: its replies prefill again."""
+        for reply in batch.replies:
+            reply.failure_count += 1
         self._requeue([reply for reply in batch.replies if reply in self.running])
         if batch.replies or not self._failing:  # releases alone get one more try; after that their slots expire
             self._to_release += batch.step.sequences[len(batch.replies) :, Field.ID].tolist()

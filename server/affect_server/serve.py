@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import ipaddress
+import contextvars
+import functools
+import gc
 import logging
-import os
-import re
 import signal
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,44 +16,52 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from affect.v1 import affect_service_pb2_grpc as pb_grpc
+from affect.v1 import admin_service_pb2, admin_service_pb2_grpc, affect_service_pb2_grpc
+from affect_server import launcher, quality, security, telemetry, units
+from affect_server.access import channel_credentials, is_loopback
+from affect_server.admin import AdminService
+from affect_server.edge import Edge
 from affect_server.errors import AffectError
 from affect_server.flags import environment_without_flags, flag
-from affect_server.generation import Generation
-from affect_server.launcher import EmbeddedTriton, embedded_triton, find_wheel
+from affect_server.fleet import Fleet, Spawn
 from affect_server.monitor import SERVICE, Monitor
-from affect_server.rdr.retrieval import Retrieval, RetrievalSettings
-from affect_server.repository import FLOWS, Flow, Repository
-from affect_server.scheduler import Limits
-from affect_server.service import AffectService
+from affect_server.repository import FLOWS, SCREENER, Flow, Repository
+from affect_server.service import AffectService, ServiceSettings
 from affect_server.staging import export_command
+from affect_server.swaps import Swaps
 from affect_server.triton import Triton
 
-DRAIN_S = 10
-MAX_MESSAGE_BYTES = 16 * 2**20
-TRITON_START_S = 30
+ADMIN_SERVICE = admin_service_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name
+FLUSH_S = 0.5
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings(Limits, RetrievalSettings):
-    port: int = flag("gRPC port; 0 picks a free one", 50051, low=0, high=65535)
-    host: str = flag("IP address to listen on", "127.0.0.1")
-    allow_unauthenticated: bool = flag(
-        "allow a --host beyond loopback, although calls are neither checked nor encrypted", False
-    )
+class ServeSettings(telemetry.TelemetrySettings, ServiceSettings, security.ListenSettings):
     repository: Path = flag("Triton model repository", Path("model_repository"))
     flows: tuple[Flow, ...] = flag("what to serve; retrieve brings Rewrite and Classify too (default: both)", ())
+    probes: Path | None = flag("table of lines for the quality probe (default: built-in English ones)", None)
+    drain_s: float = flag("seconds that calls under way get to finish after SIGTERM", 25.0, low=0)
     triton: str | None = flag("HOST:PORT of a Triton that serves the same repository (default: start one)", None)
     triton_port: int = flag("loopback port of the embedded Triton; 0 picks a free one", 0, low=0, high=65535)
+    triton_ca: Path | None = flag("use TLS toward --triton, trusting the authority in this PEM file", None)
+    triton_cert: Path | None = flag("PEM certificate to show --triton, for mutual TLS", None)
+    triton_key: Path | None = flag("its private key", None)
 
 
 def serve(settings: ServeSettings) -> None:
     if settings.triton and settings.triton_port:
         raise AffectError("give --triton or --triton-port, not both")
+    encrypted = settings.triton_ca or settings.triton_cert or settings.triton_key
+    if settings.triton and not (is_loopback(settings.triton) or encrypted or settings.allow_plaintext):
+        raise AffectError(
+            f"the admin secret would go to {settings.triton} unencrypted; "
+            "give --triton-ca, or --allow-plaintext if that network is private"
+        )
     if not settings.triton:
-        find_wheel()  # fail now, not after the export
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+        if encrypted:
+            raise AffectError("TLS toward Triton needs --triton; the embedded one is on loopback")
+        launcher.find_wheel()  # fail now, not after the export
     asyncio.run(_serve(settings))
 
 
@@ -63,8 +71,18 @@ async def _serve(settings: ServeSettings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(number, stop.cancel)
+
+    def report(done: asyncio.Task[None]) -> None:
+        if not done.cancelled() and (error := done.exception()) and not stop.done():
+            stop.set_exception(error)
+
+    def spawn(worker: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(worker, context=contextvars.Context())
+        task.add_done_callback(report)
+        return task
+
     async with contextlib.AsyncExitStack() as stack:
-        starting = asyncio.create_task(_start(settings, stack, stop))
+        starting = asyncio.create_task(_start(settings, stack, spawn))
         await asyncio.wait([starting, stop], return_when=asyncio.FIRST_COMPLETED)
         starting.cancel()
         with contextlib.suppress(asyncio.CancelledError):
@@ -74,93 +92,68 @@ async def _serve(settings: ServeSettings) -> None:
         logger.info("stopping")
 
 
-async def _start(settings: ServeSettings, stack: contextlib.AsyncExitStack, stop: asyncio.Future[None]) -> None:
-    def watch(worker: Awaitable[Any]) -> asyncio.Future[Any]:
-        """Stop the service, with the worker's error, if it fails."""
-
-        def report(done: asyncio.Future[Any]) -> None:
-            if not done.cancelled() and (error := done.exception()) and not stop.done():
-                stop.set_exception(error)
-
-        task = asyncio.ensure_future(worker)
-        task.add_done_callback(report)
-        return task
-
-    server, address = _bind(settings)
-    repository = Repository(settings.repository)
-    names = settings.flows or tuple(FLOWS)
-    models = [model for name in names for model in FLOWS[name]]
+async def _start(settings: ServeSettings, stack: contextlib.AsyncExitStack, spawn: Spawn) -> None:
+    keys, repository = security.read_api_keys(settings.api_key_file), Repository(settings.repository)
+    host = security.checked_host(settings, keys is not None)
+    probes = quality.read_probes(settings.probes or quality.BUILT_IN)
+    pems = settings.triton_ca, settings.triton_cert, settings.triton_key
+    credentials = channel_credentials(*pems) if any(pems) else None
+    flows = tuple(dict.fromkeys(settings.flows or FLOWS))
+    models = [model for flow in flows for model in FLOWS[flow]] + [SCREENER] * settings.screen
     repository.prepare(models)
+    secret, secret_place = repository.admin_secret()
+    edge = Edge(keys, secret)
+    server, address = security.bind(settings, host, [edge])
+    metrics_port = stack.enter_context(telemetry.exporting(settings, host))
     if missing := repository.missing(models):
         await _export_shipped(repository, missing)
 
-    secret, secret_place = _admin_token(repository)
-    embedded = (
-        None
-        if settings.triton
-        else await stack.enter_async_context(embedded_triton(repository, settings.triton_port, secret))
-    )
-    triton = Triton(embedded.address if embedded else str(settings.triton), secret)
+    triton = Triton(settings.triton or f"127.0.0.1:{launcher.claim(settings.triton_port)}", secret, credentials)
     stack.push_async_callback(triton.client.close)
-    generation = Generation(repository, triton, settings) if "generate" in names else None
-    retrieval = Retrieval(repository, triton, settings) if "retrieve" in names else None
-    flows = [flow for flow in (generation, retrieval) if flow]
-    if embedded:
-        stack.callback(watch(_raise_on_exit(embedded)).cancel)
-    await triton.wait_until_live(TRITON_START_S)
-    if embedded:
-        try:
-            embedded.hide(secret)
-        except OSError as error:
-            logger.warning("other users of this machine can read the admin secret in Triton's command line (%s)", error)
-    await asyncio.gather(*(model.load() for flow in flows for model in flow.models))
+    if not settings.triton:
+        await stack.enter_async_context(_running(spawn(launcher.supervise(repository, triton, secret))))
+    await triton.wait_until_live(launcher.START_S)
+    fleet = Fleet(repository, functools.partial(units.build, repository, triton, settings), spawn)
+    stack.push_async_callback(fleet.close)
+    swaps = Swaps(repository, triton, fleet, models, probes)
+    await swaps.start()
+    if "retrieve" in flows and settings.ranker in ("smn", "msn") and not fleet.serving(f"matcher.{settings.ranker}"):
+        raise AffectError(f"--ranker is {settings.ranker}, but {repository.root} has no such matcher")
+    await stack.enter_async_context(_running(spawn(swaps.run())))
 
-    for engine in (engine for flow in flows for engine in flow.engines):
-        stack.push_async_callback(asyncio.wait, [watch(engine.run())], timeout=DRAIN_S)
-        stack.callback(engine.close)
-    monitor = Monitor([flow.probe for flow in flows])
-    await monitor.probe()
-    stack.callback(watch(monitor.run(fatal=embedded is not None)).cancel)
-
-    pb_grpc.add_AffectServiceServicer_to_server(AffectService(generation, retrieval, monitor.failed), server)
+    monitor = Monitor(triton, fleet)
+    await monitor.report(serving=True)
+    affect_service_pb2_grpc.add_AffectServiceServicer_to_server(AffectService(fleet, flows, settings), server)
+    admin_service_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(swaps), server)
     health_pb2_grpc.add_HealthServicer_to_server(monitor.health, server)
-    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    reflection.enable_server_reflection([SERVICE, ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    gc.freeze()  # a full collection over all that was imported would stall every call
     await server.start()
-    stack.push_async_callback(server.stop, DRAIN_S)
-    stack.push_async_callback(monitor.health.enter_graceful_shutdown)
-    versions = ", ".join(f"{model} {version}" for flow in flows for model, version in flow.versions.items())
-    print(f"Triton at {triton.address} has {versions}; its admin secret is in {secret_place}")
+    stack.push_async_callback(_drain, server, edge, settings.drain_s)
+    await stack.enter_async_context(_running(spawn(monitor.run())))
+    if metrics_port:
+        print(f"Metrics are at http://{address.rpartition(':')[0]}:{metrics_port}/metrics")
+    print(f"Triton at {triton.address} has {fleet.describe()}; the admin secret is in {secret_place}")
     print(f"affectserve is ready at {address}", flush=True)
 
 
-def _bind(settings: ServeSettings) -> tuple[grpc.aio.Server, str]:
+@contextlib.asynccontextmanager
+async def _running(task: asyncio.Task[None]) -> AsyncIterator[None]:
     try:
-        host = ipaddress.ip_address("127.0.0.1" if settings.host == "localhost" else settings.host)
-    except ValueError as error:
-        raise AffectError(f"--host must be an IP address; got {settings.host}") from error
-    if not host.is_loopback and not settings.allow_unauthenticated:
-        raise AffectError(
-            f"--host {host} would let anyone who can reach it call the service; "
-            "add --allow-unauthenticated if that is meant"
-        )
-    name = f"[{host}]" if host.version == 6 else str(host)
-    # With so_reuseport, a second server would silently share the port.
-    server = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)])
-    try:
-        return server, f"{name}:{server.add_insecure_port(f'{name}:{settings.port}')}"
-    except RuntimeError as error:
-        raise AffectError(f"cannot listen on {name}:{settings.port}; if it is in use, choose another --port") from error
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
 
 
-def _admin_token(repository: Repository) -> tuple[str, str]:
-    """The secret, and where it is kept."""
-    given = os.environ.get("AFFECTSERVE_ADMIN_TOKEN")
-    secret, place = (
-        (given, "AFFECTSERVE_ADMIN_TOKEN") if given else (repository.admin_token(), str(repository.admin_token_path))
-    )
-    if not re.fullmatch(r"[!-~]+", secret):
-        raise AffectError(f"the admin secret in {place} must be printable ASCII without spaces")
-    return secret, place
+async def _drain(server: grpc.aio.Server, edge: Edge, timeout_s: float) -> None:
+    """Take no more calls, and wait for ours alone: a watch on health would never end."""
+    stopping = asyncio.create_task(server.stop(timeout_s))
+    await asyncio.wait([stopping], timeout=0.05)
+    while edge.call_count and not stopping.done():
+        await asyncio.wait([stopping], timeout=0.05)
+    await server.stop(FLUSH_S)
+    await stopping
 
 
 async def _export_shipped(repository: Repository, models: list[str]) -> None:
@@ -182,7 +175,3 @@ async def _export_shipped(repository: Repository, models: list[str]) -> None:
         with contextlib.suppress(ProcessLookupError):
             process.kill()  # safe at any point: the next export clears up after it
         await process.wait()
-
-
-async def _raise_on_exit(embedded: EmbeddedTriton) -> None:
-    raise AffectError(f"Triton exited with status {await embedded.process.wait()}; see {embedded.log}")

@@ -1,129 +1,203 @@
-"""The gRPC edge: wire messages in and out, and the one place where errors become statuses."""
+"""`AffectService`: admits a call, picks its versions, and turns wire messages into work and back."""
 
 import asyncio
 import contextlib
-import logging
-from collections.abc import AsyncIterator, Sequence
+import itertools
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
-
-import grpc
 
 from affect.v1 import affect_service_pb2 as pb
 from affect.v1 import affect_service_pb2_grpc as pb_grpc
-from affect_server.errors import BackendError, InvalidRequestError, NotServedError, OverloadedError
+from affect_server import telemetry
+from affect_server.admission import Lane
+from affect_server.edge import Context
+from affect_server.errors import NotServedError
+from affect_server.fleet import Fleet
 from affect_server.generation import Generation
 from affect_server.rdr import validation
+from affect_server.rdr.inputs import MAX_TEXT_CHARACTERS
 from affect_server.rdr.polarity import Polarity, probabilities
-from affect_server.rdr.retrieval import Retrieval
+from affect_server.rdr.ranking import Ranking
+from affect_server.rdr.retrieval import Retrieval, RetrievalSettings
+from affect_server.rdr.rewriter import MAX_AT_ONCE, Rewriter
 from affect_server.reply import Reply
+from affect_server.repository import ENSEMBLE, FLOWS, GENERATORS, PARTS, SCREENER, Flow
+from affect_server.scheduler import Limits
+from affect_server.screening import Screen, ScreenedReply, ScreenSettings
+from affect_server.stateless import MAX_BATCH
+from affect_server.tasks import reading
 from affect_server.validation import validate
 
-Context = grpc.aio.ServicerContext[Any, Any]
 POLARITIES = {polarity: pb.Polarity.Value(f"POLARITY_{polarity.name}") for polarity in Polarity}
-logger = logging.getLogger(__name__)
+Models = dict[str, Any]  # by unit, each of its own class
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings(Limits, RetrievalSettings, ScreenSettings):
+    pass
 
 
 class AffectService(pb_grpc.AffectServiceServicer):
-    def __init__(self, generation: Generation | None, retrieval: Retrieval | None, failed: asyncio.Event) -> None:
-        """Sets `failed` whenever Triton fails a call."""
-        self._generation = generation
-        self._retrieval = retrieval
-        self._failed = failed
+    def __init__(self, fleet: Fleet, flows: Collection[Flow], settings: ServiceSettings) -> None:
+        self._fleet, self._flows, self._settings = fleet, flows, settings
+        self._generating = Lane("generate", settings.max_running, settings.max_running + settings.max_waiting)
+        self._rewriting = Lane("rewrite", MAX_AT_ONCE, settings.max_retrieval_calls)
+        self._looking_up = Lane("lookup", MAX_AT_ONCE, settings.max_retrieval_calls)
+        self._rewrite_turn = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with self._writing(request, context) as (reply, pieces):
-            return pb.GenerateResponse(text="".join([text async for text, _ in pieces]), **self._summary(reply))
+        return pb.GenerateResponse(**await self._generate(request, context, None))
 
     async def StreamGenerate(self, request: pb.StreamGenerateRequest, context: Context) -> None:  # type: ignore[override]
-        # Writes rather than yields: grpc leaves a cancelled generator to the garbage collector, and the reply with it.
-        async with self._writing(request, context) as (reply, pieces):
-            async for text, last in pieces:
-                await context.write(pb.StreamGenerateResponse(text=text, **(self._summary(reply) if last else {})))
+        # The reply is written in a task of its own, so a slow reader keeps neither its place nor its versions.
+        pieces: asyncio.Queue[str | None] = asyncio.Queue()
+        writing = asyncio.create_task(self._generate(request, context, pieces.put_nowait))
+        writing.add_done_callback(lambda _: pieces.put_nowait(None))
+        try:
+            # Writes rather than yields: grpc leaves a cancelled generator to the garbage collector.
+            while text := await pieces.get():
+                await context.write(pb.StreamGenerateResponse(text=text))
+            await context.write(pb.StreamGenerateResponse(**await writing))
+        finally:
+            if not writing.cancel() and not writing.cancelled():
+                writing.exception()  # or asyncio would log it
 
     async def Retrieve(self, request: pb.RetrieveRequest, context: Context) -> pb.RetrieveResponse:
-        async with self._retrieving(context, request.candidates) as flow:
-            query = validation.retrieve_query(request, flow)
+        may_rewrite = request.polarity and request.strategy not in (pb.STRATEGY_RERANK, pb.STRATEGY_BASE)
+        lane, wanted = self._rewriting if may_rewrite else self._looking_up, (*FLOWS["retrieve"], SCREENER)
+        with self._admitted("retrieve", lane, wanted, request.model_versions, context, request.candidates) as models:
+            matchers = {unit.partition(".")[2]: model for unit, model in models.items() if "." in unit}
+            labeller = models["discriminator"].manifest.fingerprint
+            ranking = Ranking(models["retriever"], matchers, self._settings.recall_count, labeller)
+            flow = Retrieval(ranking, self._rewriter(models), self._settings)
+            with telemetry.stage("validate"):
+                query = await reading(request.candidates[:MAX_BATCH], lambda: validation.retrieve_query(request, flow))
             answer = await flow.retrieve(query)
-            return pb.RetrieveResponse(
-                text=answer.text,
-                source_text=answer.source.text,
-                rewritten=answer.text != answer.source.text,
-                satisfied=query.polarity in (None, answer.polarity),
-                model_versions=flow.versions | flow.ranking.matcher_version(query.ranker),
-                source_id=answer.source.id,
-                skipped_count=answer.skipped_count,
-                polarity=POLARITIES[answer.polarity],
-                seed=query.sampling.seed,
-                dropped_turn_count=len(request.context) - len(query.context),
-            )
+        response = pb.RetrieveResponse(
+            flagged=answer is None,
+            model_versions=_versions(models) | ranking.matcher_version(query.ranker),
+            seed=query.sampling.seed,
+            dropped_turn_count=len(request.context) - len(query.context),
+        )
+        if answer:
+            response.text, response.polarity = answer.text, POLARITIES[answer.polarity]
+            response.source_text, response.source_id = answer.source.text, answer.source.id
+            response.rewritten = answer.text != answer.source.text
+            response.satisfied = query.polarity in (None, answer.polarity)
+            response.skipped_count = answer.skipped_count
+        met = "rewritten" if response.rewritten else "unchanged" if response.satisfied else "unsatisfied"
+        telemetry.RETRIEVALS.labels(*ranking.retriever.labels, met if answer else "flagged").inc()
+        return response
 
     async def Rewrite(self, request: pb.RewriteRequest, context: Context) -> pb.RewriteResponse:
-        async with self._retrieving(context, [request.text]) as flow:
-            polarity, sampling = validation.rewrite_fields(request, flow)
-            rewrite = await flow.rewriter.rewrite(request.text, polarity, sampling)
-            return pb.RewriteResponse(
-                text=rewrite.text if rewrite else request.text,
-                satisfied=rewrite is not None,
-                deleted_words=rewrite.deleted_words if rewrite else (),
-                model_versions={name: version for name, version in flow.versions.items() if name != "retriever"},
-                seed=sampling.seed,
-            )
+        wanted = "discriminator", *GENERATORS, SCREENER
+        with self._admitted("retrieve", self._rewriting, wanted, request.model_versions, context) as models:
+            with telemetry.stage("validate"):
+                polarity, sampling = validation.rewrite_fields(request, models["discriminator"])
+            rewrite = await self._rewriter(models).rewrite(request.text, polarity, sampling)
+        return pb.RewriteResponse(
+            text=rewrite.text if rewrite else request.text,
+            satisfied=rewrite is not None,
+            deleted_words=rewrite.deleted_words if rewrite else (),
+            model_versions=_versions(models),
+            seed=sampling.seed,
+        )
 
     async def Classify(self, request: pb.ClassifyRequest, context: Context) -> pb.ClassifyResponse:
-        async with self._retrieving(context, request.texts) as flow:
-            logits = await flow.discriminator.run_tokens(validation.classify_tokens(request, flow))
-            names = [polarity.name.lower() for polarity in Polarity]
-            results = [
-                pb.Classification(polarity=POLARITIES[Polarity.of(row)], **dict(zip(names, shares, strict=True)))
-                for row, shares in zip(logits, probabilities(logits).tolist(), strict=True)
-            ]
-            return pb.ClassifyResponse(
-                results=results, model_versions={"discriminator": flow.versions["discriminator"]}
-            )
+        pins, wanted = request.model_versions, ["discriminator"]
+        with self._admitted("retrieve", self._looking_up, wanted, pins, context, request.texts) as models:
+            with telemetry.stage("validate"):
+                tokens = await reading(
+                    request.texts[:MAX_BATCH], lambda: validation.classify_tokens(request, models["discriminator"])
+                )
+            with telemetry.stage("discriminate"):
+                logits = await models["discriminator"].run_tokens(tokens)
+        names = [polarity.name.lower() for polarity in Polarity]
+        results = [
+            pb.Classification(polarity=POLARITIES[Polarity.of(row)], **dict(zip(names, shares, strict=True)))
+            for row, shares in zip(logits, probabilities(logits).tolist(), strict=True)
+        ]
+        return pb.ClassifyResponse(results=results, model_versions=_versions(models))
 
-    @contextlib.asynccontextmanager
-    async def _writing(
-        self, message: pb.GenerateRequest | pb.StreamGenerateRequest, context: Context
-    ) -> AsyncIterator[tuple[Reply, AsyncIterator[tuple[str, bool]]]]:
-        """A reply and its pieces. Leaving the block cancels it."""
-        async with self._statuses(context):
-            if not (flow := self._generation):
-                raise NotServedError("this server's --flows leave out generate")
-            reply = flow.release.start(validate(message, flow.release.encoder, flow.limits))
-            async with contextlib.aclosing(flow.engine.generate(reply)) as pieces:
-                yield reply, pieces
-
-    @contextlib.asynccontextmanager
-    async def _retrieving(self, context: Context, texts: Sequence[str]) -> AsyncIterator[Retrieval]:
-        async with self._statuses(context):
-            if not (flow := self._retrieval):
-                raise NotServedError("this server's --flows leave out retrieve")
-            with flow.admitted(texts):
-                yield flow
-
-    @contextlib.asynccontextmanager
-    async def _statuses(self, context: Context) -> AsyncIterator[None]:
-        try:
-            yield
-        except InvalidRequestError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except OverloadedError as error:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-        except NotServedError as error:
-            await context.abort(grpc.StatusCode.UNIMPLEMENTED, str(error))
-        except BackendError as error:
-            self._failed.set()
-            logger.warning("a call failed: %s", error)  # it can hold paths and addresses, so the caller is not told
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the models in Triton are not answering; retry shortly")
-
-    def _summary(self, reply: Reply) -> dict[str, Any]:
+    async def _generate(
+        self,
+        request: pb.GenerateRequest | pb.StreamGenerateRequest,
+        context: Context,
+        emit: Callable[[str], None] | None,
+    ) -> dict[str, Any]:
+        """The fields of the last message. Text that comes before it goes to `emit`, if there is one."""
+        arrived_at = time.monotonic()
+        with self._admitted(
+            "generate", self._generating, (*PARTS, SCREENER), request.model_versions, context
+        ) as models:
+            model: Generation = models[ENSEMBLE]
+            with telemetry.stage("validate"):
+                reply = model.start(validate(request, model.encoder, self._settings))
+            screened, unsent, silent = ScreenedReply(self._screen(models)), "", True
+            async with contextlib.aclosing(model.engine.generate(reply)) as pieces:
+                async for piece, last in pieces:
+                    unsent += piece
+                    if emit and not last:
+                        text, unsent = await screened.add(unsent, last=False), ""
+                        if text and silent:
+                            telemetry.FIRST_TEXT_SECONDS.labels(*model.labels).observe(time.monotonic() - arrived_at)
+                        if text:
+                            emit(text)
+                            silent = False
+            text = await screened.add(unsent, last=True)
+        if emit and silent:
+            telemetry.FIRST_TEXT_SECONDS.labels(*model.labels).observe(time.monotonic() - arrived_at)
+        _record_times(reply, arrived_at, model.labels)
         assert reply.finish is not None
-        assert self._generation is not None
         return {
-            "finish_reason": f"FINISH_REASON_{reply.finish.name}",
+            "text": text,
+            "finish_reason": f"FINISH_REASON_{'FLAGGED' if screened.flagged else reply.finish.name}",
             "seed": reply.request.sampling.seed,
             "prompt_token_count": len(reply.request.prompt.context),
             "output_token_count": len(reply.tokens),
-            "model_versions": self._generation.versions,
+            "model_versions": _versions(models),
             "dropped_turn_count": reply.request.dropped_turn_count,
         }
+
+    @contextlib.contextmanager
+    def _admitted(
+        self,
+        flow: Flow,
+        lane: Lane,
+        wanted: Collection[str],
+        pins: Mapping[str, int],
+        context: Context,
+        texts: Sequence[str] = (),
+    ) -> Iterator[Models]:
+        if flow not in self._flows:
+            raise NotServedError(f"this server's --flows leave out {flow}")
+        characters = sum(min(len(text), MAX_TEXT_CHARACTERS) for text in texts[:MAX_BATCH])  # any more is invalid
+        with lane.admitted(context.time_remaining(), characters), self._fleet.pick(wanted, pins) as models:
+            yield models
+
+    def _screen(self, models: Models) -> Screen:
+        return Screen(models.get(SCREENER), self._settings.screen_threshold)
+
+    def _rewriter(self, models: Models) -> Rewriter:
+        neutral, affective = (models[name] for name in GENERATORS)
+        effort = self._settings.delete_share, self._settings.rewrite_samples
+        return Rewriter(models["discriminator"], neutral, affective, self._screen(models), *effort, self._rewrite_turn)
+
+
+def _versions(models: Models) -> dict[str, int]:
+    """All but the matchers'."""
+    return {
+        name: number for unit, model in models.items() if "." not in unit for name, number in model.versions.items()
+    }
+
+
+def _record_times(reply: Reply, arrived_at: float, labels: tuple[str, str]) -> None:
+    telemetry.QUEUE_SECONDS.labels(*labels).observe(reply.started_at - arrived_at)
+    telemetry.FIRST_TOKEN_SECONDS.labels(*labels).observe(reply.first_token_at - arrived_at)
+    if len(reply.tokens) > 1:
+        each_s = (reply.last_token_at - reply.first_token_at) / (len(reply.tokens) - 1)
+        telemetry.INTER_TOKEN_SECONDS.labels(*labels).observe(each_s)
+    times = arrived_at, reply.started_at, reply.first_token_at, reply.last_token_at
+    telemetry.past_stages(dict(zip(("queue", "prefill", "decode"), itertools.pairwise(times), strict=True)))

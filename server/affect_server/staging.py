@@ -12,44 +12,48 @@ from pathlib import Path
 from filelock import FileLock
 
 from affect_server.repository import Repository
+from affect_server.routing import Routing
 
 
 class Staging:
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
         self.root = repository.state / "staging"
-        self._added: list[tuple[str, int]] = []
+        self.added: list[tuple[str, int]] = []
 
     def add(self, model: str) -> Path:
         """An empty folder that will be the model's next version."""
-        version = (self.newest(model)[0] if self.has(model) else 0) + 1
-        self._added.append((model, version))
+        used = [version.number for version in Routing.of(self.repository).noted() if version.model == model]
+        version = max([dict(self.added).get(model, 0), *used, *self.repository.stored(model)]) + 1
+        self.added.append((model, version))
         self._folder(model, version).mkdir(parents=True)
         return self._folder(model, version)
 
     def has(self, model: str) -> bool:
-        return model in dict(self._added) or bool(self.repository.versions(model))
+        return model in dict(self.added) or bool(self.repository.stored(model))
 
     def newest(self, model: str) -> tuple[int, Path]:
-        """The model's newest version and its folder, staged or in place."""
-        if version := dict(self._added).get(model):
+        """The model's newest version and its folder: staged, else in place, else on the shelf."""
+        if version := dict(self.added).get(model):
             return version, self._folder(model, version)
-        version = self.repository.versions(model)[-1]
-        return version, self.repository.folder(model, version)
+        version = (self.repository.versions(model) or self.repository.stored(model))[-1]
+        return version, self.repository.find(model, version)
 
-    def commit(self) -> None:
-        for path in (path for added in self._added for path in self._folder(*added).iterdir()):
+    def commit(self, to_shelf: bool) -> None:
+        for path in (path for added in self.added for path in self._folder(*added).iterdir()):
             with path.open("rb") as file:
                 os.fsync(file.fileno())  # before the rename, so that a power cut cannot leave a version with holes
-        for added in self._added:
-            print("wrote", self._folder(*added).rename(self.repository.folder(*added)))
+        for added in self.added:
+            target = self.repository.shelf_folder(*added) if to_shelf else self.repository.folder(*added)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._folder(*added).rename(target)
 
     def _folder(self, model: str, version: int) -> Path:
         return self.root / model / str(version)
 
 
 @contextlib.contextmanager
-def staged(repository: Repository) -> Iterator[Staging]:
+def staged(repository: Repository, to_shelf: bool = False) -> Iterator[Staging]:
     """Holds the repository's lock, and puts the added versions in place if the block ends without an error."""
     repository.prepare()
     staging = Staging(repository)
@@ -57,7 +61,7 @@ def staged(repository: Repository) -> Iterator[Staging]:
         shutil.rmtree(staging.root, ignore_errors=True)  # left by a run that was killed
         try:
             yield staging
-            staging.commit()
+            staging.commit(to_shelf)
         finally:
             shutil.rmtree(staging.root, ignore_errors=True)
 

@@ -7,6 +7,7 @@ import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from affect.v1 import affect_service_pb2 as pb
 from affect_server.calling import SamplingSettings, as_json, explaining_failures
 from affect_server.client import Client, Emotion, Options
 from affect_server.errors import AffectError
@@ -31,7 +32,7 @@ class GenerateSettings(TalkSettings):
 
 
 def generate(settings: GenerateSettings) -> None:
-    with Client(settings.server) as client:
+    with Client(settings.server, access=settings) as client:
         _print_reply(client, settings.context, settings, warn=True)
 
 
@@ -40,7 +41,7 @@ def chat(settings: TalkSettings) -> None:
     if interactive:
         print(CHAT_HELP, file=sys.stderr)
     turns: list[str] = []
-    with Client(settings.server) as client, contextlib.suppress(EOFError):
+    with Client(settings.server, access=settings) as client, contextlib.suppress(EOFError):
         while (line := input("> " if interactive else "").strip()) != "/quit":
             command, _, argument = line.partition(" ")
             argument = argument.strip()
@@ -81,6 +82,8 @@ def _print_reply(client: Client, context: Sequence[str], settings: TalkSettings,
                 print(message.text, end="", flush=True)
     message.text = text
     print(as_json(message) if settings.json else "", flush=True)
+    if message.finish_reason == pb.FINISH_REASON_FLAGGED:
+        print("note: the screener held back the rest of this reply", file=sys.stderr)
     if warn and message.dropped_turn_count:
         print(f"note: the oldest {message.dropped_turn_count} turns did not fit and were left out", file=sys.stderr)
     return text

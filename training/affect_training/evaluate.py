@@ -14,12 +14,15 @@ from affect_server.calling import explaining_failures
 from affect_server.client import DEFAULT_SERVER, Client
 from affect_server.errors import AffectError
 from affect_server.flags import flag
+from affect_server.tables import read_table
 from affect_training.corpora import Dialogue, Half, half_of, read_dialogues
 from affect_training.generation_scoring import EMOTIONS, score_generating
 from affect_training.rdr import scoring
-from affect_training.rdr.labels import read_goemotions_polarities, read_labelled
+from affect_training.rdr.labels import read_goemotions_polarities, read_goemotions_votes, read_labelled
+from affect_training.screen_scoring import score_screening
+from affect_training.toxicity import DEFAULT_TEACHER
 
-Test = Literal["generate", "classify", "rank", "rewrite", "strategies"]
+Test = Literal["generate", "classify", "rank", "rewrite", "strategies", "screen"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +31,9 @@ class EvaluateSettings:
     data: Path | None = flag("validation dialogues, for every test but classify", None)
     judge: Path | None = flag("for generate: an emotion classifier that made no training label", None)
     labels: tuple[Path, ...] = flag("for classify: tables with the columns text and polarity", ())
-    goemotions: tuple[Path, ...] = flag("for classify: GoEmotions files, as published", ())
+    goemotions: tuple[Path, ...] = flag("for classify and screen: GoEmotions files, as published", ())
+    texts: tuple[Path, ...] = flag("for screen: more texts that may be abusive, one a line", ())
+    teacher: str = flag("for screen: the classifier that taught the screener", DEFAULT_TEACHER)
     polarity_judge: str = flag(
         "a classifier with the labels positive and negative",
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
@@ -49,6 +54,8 @@ def evaluate(settings: EvaluateSettings) -> None:
         raise AffectError("--judge is required for the generate test")
     if "classify" in tests and not settings.labels + settings.goemotions:
         raise AffectError("--labels or --goemotions is required for the classify test")
+    if "screen" in tests and not settings.texts + settings.goemotions:
+        raise AffectError("--texts or --goemotions is required for the screen test")
     dialogues = _dialogues(settings) if set(tests) - {"classify"} else []
     if settings.out:
         settings.out.touch()  # fail now, not after the run
@@ -87,6 +94,11 @@ def _run(test: Test, settings: EvaluateSettings, client: Client, dialogues: list
             return scoring.score_rewriting(client, *drawn, settings.polarity_judge)
         case "strategies":
             return scoring.score_strategies(client, *drawn, (settings.polarity_judge, settings.relevance_judge))
+        case "screen":
+            texts = [text for path in settings.goemotions for text, _ in read_goemotions_votes(path)]
+            texts += [row.cells["text"] for path in settings.texts for row in read_table(path, {"text": ["text"]})]
+            half = [text for [text] in half_of([(text,) for text in texts], settings.half)]
+            return score_screening(client, half, dialogues, settings.teacher)
         case "classify":
             files = {path: read_labelled(path) for path in settings.labels}
             files |= {path: read_goemotions_polarities(path) for path in settings.goemotions}

@@ -77,6 +77,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """The reply reached max_tokens, and may stop mid-sentence."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 3
     """The reply reached one of the stop strings."""
+    FINISH_REASON_FLAGGED: _FinishReason.ValueType  # 4
+    """The screener flagged the reply. Its text is only the start that passed, which may be empty or lack the content."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a reply ended."""
@@ -89,6 +91,8 @@ FINISH_REASON_MAX_TOKENS: FinishReason.ValueType  # 2
 """The reply reached max_tokens, and may stop mid-sentence."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 3
 """The reply reached one of the stop strings."""
+FINISH_REASON_FLAGGED: FinishReason.ValueType  # 4
+"""The screener flagged the reply. Its text is only the start that passed, which may be empty or lack the content."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 class _Polarity:
@@ -264,11 +268,32 @@ class GenerateRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ModelVersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CONTEXT_FIELD_NUMBER: _builtins.int
     EMOTION_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
     REQUIRE_CONTENT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
     emotion: Global___Emotion.ValueType
     """The emotion to show."""
     content: _builtins.str
@@ -285,6 +310,12 @@ class GenerateRequest(_message.Message):
     def sampling(self) -> Global___Sampling:
         """How tokens are chosen."""
 
+    @_builtins.property
+    def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Versions to use, by model name, as a response gives them. Each must be serving or a canary, or the call fails with
+        FAILED_PRECONDITION. Models that the call does not use are ignored.
+        """
+
     def __init__(
         self,
         *,
@@ -293,10 +324,11 @@ class GenerateRequest(_message.Message):
         content: _builtins.str = ...,
         require_content: _builtins.bool = ...,
         sampling: Global___Sampling | None = ...,
+        model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "context", b"context", "emotion", b"emotion", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "context", b"context", "emotion", b"emotion", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -349,7 +381,7 @@ class GenerateResponse(_message.Message):
     """How many of the oldest turns were left out to fit the context."""
     @_builtins.property
     def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The version of each Triton model that wrote it, by model name."""
+        """The version of each Triton model that wrote or screened it, by model name."""
 
     def __init__(
         self,
@@ -376,11 +408,32 @@ class StreamGenerateRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ModelVersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CONTEXT_FIELD_NUMBER: _builtins.int
     EMOTION_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
     REQUIRE_CONTENT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
     emotion: Global___Emotion.ValueType
     """The emotion to show."""
     content: _builtins.str
@@ -395,6 +448,10 @@ class StreamGenerateRequest(_message.Message):
     def sampling(self) -> Global___Sampling:
         """How tokens are chosen."""
 
+    @_builtins.property
+    def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Versions to use, as in GenerateRequest."""
+
     def __init__(
         self,
         *,
@@ -403,10 +460,11 @@ class StreamGenerateRequest(_message.Message):
         content: _builtins.str = ...,
         require_content: _builtins.bool = ...,
         sampling: Global___Sampling | None = ...,
+        model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "context", b"context", "emotion", b"emotion", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "context", b"context", "emotion", b"emotion", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -459,7 +517,7 @@ class StreamGenerateResponse(_message.Message):
     """How many of the oldest turns were left out to fit the context."""
     @_builtins.property
     def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The version of each Triton model that wrote it, by model name."""
+        """The version of each Triton model that wrote or screened it, by model name."""
 
     def __init__(
         self,
@@ -486,12 +544,33 @@ class RetrieveRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ModelVersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CONTEXT_FIELD_NUMBER: _builtins.int
     POLARITY_FIELD_NUMBER: _builtins.int
     STRATEGY_FIELD_NUMBER: _builtins.int
     CANDIDATES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     RANKER_FIELD_NUMBER: _builtins.int
+    MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
     polarity: Global___Polarity.ValueType
     """The polarity that the reply should have. Without one, the best reply comes back as it is."""
     strategy: Global___Strategy.ValueType
@@ -510,6 +589,10 @@ class RetrieveRequest(_message.Message):
     def sampling(self) -> Global___Sampling:
         """How a rewrite's tokens are chosen, as in RewriteRequest."""
 
+    @_builtins.property
+    def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Versions to use, as in GenerateRequest."""
+
     def __init__(
         self,
         *,
@@ -519,10 +602,11 @@ class RetrieveRequest(_message.Message):
         candidates: _abc.Iterable[_builtins.str] | None = ...,
         sampling: Global___Sampling | None = ...,
         ranker: Global___Ranker.ValueType = ...,
+        model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "context", b"context", "polarity", b"polarity", "ranker", b"ranker", "sampling", b"sampling", "strategy", b"strategy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "context", b"context", "model_versions", b"model_versions", "polarity", b"polarity", "ranker", b"ranker", "sampling", b"sampling", "strategy", b"strategy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -564,6 +648,7 @@ class RetrieveResponse(_message.Message):
     POLARITY_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     DROPPED_TURN_COUNT_FIELD_NUMBER: _builtins.int
+    FLAGGED_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The reply."""
     source_text: _builtins.str
@@ -577,13 +662,15 @@ class RetrieveResponse(_message.Message):
     source_id: _builtins.str
     """The candidate's id in the indexed file. Empty if it had none, and for the caller's own candidates."""
     skipped_count: _builtins.int
-    """How many better candidates were passed over."""
+    """How many better candidates were passed over, for their polarity or because the screener flagged them."""
     polarity: Global___Polarity.ValueType
     """What Classify says of text."""
     seed: _builtins.int
     """The seed that repeats the call."""
     dropped_turn_count: _builtins.int
     """How many of the oldest turns were left out to fit the 96 tokens."""
+    flagged: _builtins.bool
+    """Whether the screener flagged every candidate. There is then no text, and satisfied is false."""
     @_builtins.property
     def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The version of each Triton model that the call could draw on, by model name."""
@@ -601,10 +688,11 @@ class RetrieveResponse(_message.Message):
         polarity: Global___Polarity.ValueType = ...,
         seed: _builtins.int = ...,
         dropped_turn_count: _builtins.int = ...,
+        flagged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped_turn_count", b"dropped_turn_count", "model_versions", b"model_versions", "polarity", b"polarity", "rewritten", b"rewritten", "satisfied", b"satisfied", "seed", b"seed", "skipped_count", b"skipped_count", "source_id", b"source_id", "source_text", b"source_text", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped_turn_count", b"dropped_turn_count", "flagged", b"flagged", "model_versions", b"model_versions", "polarity", b"polarity", "rewritten", b"rewritten", "satisfied", b"satisfied", "seed", b"seed", "skipped_count", b"skipped_count", "source_id", b"source_id", "source_text", b"source_text", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -616,9 +704,30 @@ class RewriteRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ModelVersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TEXT_FIELD_NUMBER: _builtins.int
     POLARITY_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Required. Up to 256 tokens and 4,096 characters."""
     polarity: Global___Polarity.ValueType
@@ -629,16 +738,21 @@ class RewriteRequest(_message.Message):
         stop cuts short is thrown away.
         """
 
+    @_builtins.property
+    def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Versions to use, as in GenerateRequest."""
+
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         polarity: Global___Polarity.ValueType = ...,
         sampling: Global___Sampling | None = ...,
+        model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["polarity", b"polarity", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_versions", b"model_versions", "polarity", b"polarity", "sampling", b"sampling", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -714,19 +828,45 @@ class ClassifyRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ModelVersionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TEXTS_FIELD_NUMBER: _builtins.int
+    MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Required. From 1 to 256 texts, none blank, of up to 256 tokens and 4,096 characters each."""
+
+    @_builtins.property
+    def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Versions to use, as in GenerateRequest."""
 
     def __init__(
         self,
         *,
         texts: _abc.Iterable[_builtins.str] | None = ...,
+        model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["texts", b"texts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_versions", b"model_versions", "texts", b"texts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,9 +30,10 @@ class AffectServiceStub:
     """Gives chatbots replies with a chosen emotion, content or polarity.
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
-    when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
-    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED. A server that was
-    started without a call's models answers UNIMPLEMENTED.
+    when the queue is full or too long for the deadline; and with UNAVAILABLE when the models cannot be reached. The last
+    two are safe to retry, as service_config.json does. The exception is a message of over 16 MiB, which gRPC itself
+    refuses with RESOURCE_EXHAUSTED. A server that was started without a call's models answers UNIMPLEMENTED. One that has
+    API keys answers UNAUTHENTICATED unless the header authorization is "Bearer KEY".
     """
 
     @_typing.overload
@@ -55,9 +56,10 @@ class AffectServiceAsyncStub(AffectServiceStub):
     """Gives chatbots replies with a chosen emotion, content or polarity.
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
-    when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
-    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED. A server that was
-    started without a call's models answers UNIMPLEMENTED.
+    when the queue is full or too long for the deadline; and with UNAVAILABLE when the models cannot be reached. The last
+    two are safe to retry, as service_config.json does. The exception is a message of over 16 MiB, which gRPC itself
+    refuses with RESOURCE_EXHAUSTED. A server that was started without a call's models answers UNIMPLEMENTED. One that has
+    API keys answers UNAUTHENTICATED unless the header authorization is "Bearer KEY".
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -76,9 +78,10 @@ class AffectServiceServicer(metaclass=_abc_1.ABCMeta):
     """Gives chatbots replies with a chosen emotion, content or polarity.
 
     Calls fail with INVALID_ARGUMENT, naming the field and its limit, when no retry can help; with RESOURCE_EXHAUSTED
-    when the queue is full; and with UNAVAILABLE when the models cannot be reached. The last two are safe to retry.
-    The exception is a message of over 16 MiB, which gRPC itself refuses with RESOURCE_EXHAUSTED. A server that was
-    started without a call's models answers UNIMPLEMENTED.
+    when the queue is full or too long for the deadline; and with UNAVAILABLE when the models cannot be reached. The last
+    two are safe to retry, as service_config.json does. The exception is a message of over 16 MiB, which gRPC itself
+    refuses with RESOURCE_EXHAUSTED. A server that was started without a call's models answers UNIMPLEMENTED. One that has
+    API keys answers UNAUTHENTICATED unless the header authorization is "Bearer KEY".
     """
 
     @_abc_1.abstractmethod

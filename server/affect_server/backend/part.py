@@ -44,6 +44,8 @@ class Part:
         for batch in (conditions, chunks):
             for chunk, outputs in self._graph.run(batch, tokens, states):
                 output[chunk.start : chunk.start + chunk.length] = outputs["output"]
+        if not np.isfinite(output).all():  # the next part would round it to integers, and hide it
+            raise ValueError(f"{self.manifest.model}'s output is not finite")
         return output
 
     def predict(

@@ -98,10 +98,9 @@ def read_entries(folder: Path) -> list[Entry]:
 
 
 class Bank:
-    def __init__(self, folder: Path, discriminator_fingerprint: str) -> None:
-        """The stored polarities are used only if they came from the discriminator with this fingerprint."""
+    def __init__(self, folder: Path) -> None:
         manifest = BankManifest.load(folder)
-        self._labelled = manifest.discriminator_fingerprint == discriminator_fingerprint
+        self._folder, self._labeller = folder, manifest.discriminator_fingerprint
         try:
             self._index = faiss.read_index(str(folder / VECTORS))
             self._store = _open(folder)
@@ -110,10 +109,23 @@ class Bank:
             raise AffectError(f"cannot read the reply index in {folder}: {error}") from error
         if not self._index.ntotal == manifest.row_count == last + 1:
             raise AffectError(f"the files of the reply index in {folder} disagree on the number of rows")
-        faiss.omp_set_num_threads(1)  # the other cores are Triton's
+        self.vector_size: int = self._index.d
 
-    def search(self, vector: NDArray[np.float32], count: int) -> list[Candidate]:
-        """Up to `count` different replies, nearest first."""
+    def check(self) -> None:
+        """Read every page of the replies."""
+        with contextlib.closing(_open(self._folder)) as store:
+            if (verdict := store.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise AffectError(f"{self._folder / REPLIES} is damaged: {verdict}")
+
+    def any_row(self) -> tuple[Entry, NDArray[np.float32]]:
+        _, [[row]], [[vector]] = self._index.search_and_reconstruct(np.ones((1, self.vector_size), np.float32), 1)
+        found = self._store.execute("SELECT text, id, context FROM replies WHERE row = ?", [int(row)]).fetchone()
+        return Entry(*found), vector
+
+    def search(self, vector: NDArray[np.float32], count: int, labeller: str) -> list[Candidate]:
+        """Up to `count` different replies, nearest first. They have polarities if `labeller` is who gave those."""
+        faiss.omp_set_num_threads(1)  # for this thread; the other cores are Triton's
+        labelled = labeller == self._labeller
         found: dict[str, Candidate] = {}
         read = 0
         while len(found) < count and read < min(self._index.ntotal, MAX_READ * count):
@@ -122,11 +134,12 @@ class Bank:
                 if row < 0 or len(found) == count:
                     return list(found.values())
                 text, id, label = self._store.execute(SELECT, [row]).fetchone()
-                found.setdefault(text, Candidate(text, id, Polarity(label) if self._labelled else None, similarity))
+                found.setdefault(text, Candidate(text, id, Polarity(label) if labelled else None, similarity))
             read = wider
         return list(found.values())
 
 
 def _open(folder: Path) -> sqlite3.Connection:
     # Immutable, or SQLite could leave a file in the version folder, and Triton would reload the model.
-    return sqlite3.connect(f"{(folder / REPLIES).resolve().as_uri()}?immutable=1&mode=ro", uri=True)
+    address = f"{(folder / REPLIES).resolve().as_uri()}?immutable=1&mode=ro"
+    return sqlite3.connect(address, uri=True, check_same_thread=False)

@@ -18,6 +18,7 @@ from affect_server.rdr.words import is_literal, opens_sentence, word_spans
 GAP = "\t"
 DELETE_SHARE = 0.25
 MAX_SENTENCE_TOKENS = 48
+TARGETS = {"neutral_generator": [Polarity.NEUTRAL], "affective_generator": [Polarity.POSITIVE, Polarity.NEGATIVE]}
 WEAK = 0.2  # a word that scores under this share of the best was deleted only to make up the number
 
 

@@ -1,25 +1,25 @@
 """The orchestrator's side of a generator: samples rewrites of a sentence through the engine that ECCRG also uses."""
 
-import asyncio
 import dataclasses
 from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 
-from affect_server.engine import Engine
+from affect_server.decoder import PinnedDecoder
 from affect_server.prompt import Prompt, PromptEncoder
-from affect_server.rdr.delete import MAX_SENTENCE_TOKENS, rewrite_prompt
+from affect_server.rdr.delete import MAX_SENTENCE_TOKENS, TARGETS, rewrite_prompt
 from affect_server.rdr.polarity import Polarity
 from affect_server.rdr.words import folded_words
-from affect_server.release import read_tokenizer
 from affect_server.reply import Finish, Reply, Request, Sampling
 from affect_server.repository import Manifest, Repository
+from affect_server.routing import Versions, members
 from affect_server.scheduler import Limits, Scheduler
 from affect_server.step import MAX_DRAFTS
-from affect_server.triton import PinnedDecoder, Triton
+from affect_server.tasks import together
+from affect_server.tokenizer import read_tokenizer
+from affect_server.triton import Triton
 
-# Calls are admitted before they get here, so this queue needs no bound of its own.
-LIMITS = Limits(max_prompt_tokens=3 * MAX_SENTENCE_TOKENS, max_running=64, max_waiting=2**31, draft_tokens=24)
+LIMITS = Limits(max_prompt_tokens=3 * MAX_SENTENCE_TOKENS, max_running=64, draft_tokens=24)
 NATS_PER_TOKEN = 4
 SEED_STRIDE = 0x9E3779B97F4A7C15
 
@@ -42,15 +42,19 @@ class CopyingReply(Reply):
 
 
 class Generator(PinnedDecoder):
-    def __init__(self, repository: Repository, triton: Triton, name: str) -> None:
-        super().__init__(repository, triton, name, repository.versions(name)[-1])
-        folder = repository.folder(name, self.version)
+    def __init__(self, repository: Repository, triton: Triton, unit: str, versions: Versions) -> None:
+        [version] = members(versions)
+        super().__init__(repository, triton, unit, versions, version, Scheduler(LIMITS, 0))
+        folder = repository.folder(*version)
         self.encoder = PromptEncoder(read_tokenizer(folder), {})
-        self.engine = Engine(Scheduler(LIMITS, 0), self)
+        self.targets = TARGETS[unit]
         manifest = Manifest.load(folder)
         self.fillers = frozenset(folded_words(" ".join(manifest.fillers)))
         self._end_tokens = frozenset(manifest.end_tokens)
         [self._gap] = self.encoder.tokenizer.encode("\t", add_special_tokens=False).ids
+
+    async def probe(self) -> None:
+        await self.sample(["a"], self.targets[-1], Sampling(seed=0, min_tokens=2, max_tokens=2))
 
     def fits(self, sentence: str) -> bool:
         return max(len(self.encoder.encode(text)) for text in (sentence, sentence.lower())) <= MAX_SENTENCE_TOKENS
@@ -66,7 +70,7 @@ class Generator(PinnedDecoder):
             )
             if len(prompt.context) <= LIMITS.max_prompt_tokens:
                 replies.append(CopyingReply(Request(prompt, own), self.encoder.tokenizer, self._end_tokens, self._gap))
-        texts = await asyncio.gather(*map(self.engine.complete, replies))
+        texts = await together(map(self.engine.complete, replies))
         return [text.strip() for text, reply in zip(texts, replies, strict=True) if reply.finish == Finish.END_OF_TURN]
 
     async def fluency(self, text: str) -> float:

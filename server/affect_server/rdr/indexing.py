@@ -15,10 +15,10 @@ from affect_server.errors import AffectError
 from affect_server.flags import environment_without_flags, flag
 from affect_server.rdr.bank import REPLIES, VECTORS, BankManifest, Entry, write_bank
 from affect_server.rdr.inputs import InputEncoder, Tokens, padded
-from affect_server.release import read_tokenizer
 from affect_server.repository import Repository
 from affect_server.staging import Staging, export_command, staged
 from affect_server.tables import Columns, read_table
+from affect_server.tokenizer import read_tokenizer
 
 CHUNK = 4096
 NEEDED = ("discriminator", "retriever")
@@ -57,9 +57,10 @@ def index(settings: IndexSettings) -> None:
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns(VECTORS, REPLIES), dirs_exist_ok=True)
         fill(folder, list(entries), staging, list(entries.values()))
     print(
-        f"indexed {len(entries)} replies, {sum(bool(entry.context) for entry in entries)} with a context and "
+        f"retriever {folder.name} has {len(entries)} replies, "
+        f"{sum(bool(entry.context) for entry in entries)} with a context and "
         f"{sum(bool(entry.id) for entry in entries)} with an id; duplicates dropped: {duplicate_count}. "
-        "A running service uses them after a restart."
+        "To serve them, run `affectserve models publish retriever`, or start the service."
     )
 
 

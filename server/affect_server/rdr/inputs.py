@@ -20,6 +20,7 @@ MAX_TEXT_CHARACTERS = 4096  # longer text is refused without being tokenised
 DIALOGUE_TOKENS = 96  # older turns join the last one while all fit in this
 MATCHER_TURNS = 4
 MATCHER_TOKENS = 32
+SCREENED_TOKENS = 62  # the screener reads a longer text in windows of this size
 
 Tokens = list[int]
 

@@ -1,10 +1,9 @@
 """Rewrites sentences: Delete, Generate several times over, and choose.
 
-A sample must be faithful to its source, and the discriminator must pass it, with no clause against the target. Of
-those, the best is close, fluent and clear in polarity.
+A sample must be faithful to its source, and the discriminator must pass it, with no clause against the target, and
+so must the screener. Of those, the best is close, fluent and clear in polarity.
 """
 
-import asyncio
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -18,6 +17,9 @@ from affect_server.rdr.generator import Generator
 from affect_server.rdr.polarity import Logits, Polarity, probabilities
 from affect_server.rdr.words import clauses
 from affect_server.reply import Sampling
+from affect_server.screening import Screen
+from affect_server.tasks import together
+from affect_server.telemetry import stage
 
 # A rewrite's merit is its closeness to the source, from 0 to 1, plus these shares of its clarity and its fluency.
 CLARITY_WEIGHT, ENOUGH_CLARITY = 0.18, 6.0
@@ -41,17 +43,20 @@ class Verdicts(dict[str, Logits]):
 
     async def add(self, texts: Iterable[str]) -> None:
         if new := [text for text in dict.fromkeys(texts) if text not in self]:
-            self.update(zip(new, await self._discriminator.run_texts(new), strict=True))
+            with stage("discriminate"):
+                self.update(zip(new, await self._discriminator.run_texts(new), strict=True))
 
     def polarity(self, text: str) -> Polarity:
         return Polarity.of(self[text])
 
 
 class SentenceRewriter:
-    def __init__(self, writer: Generator, reader: Generator, verdicts: Verdicts, target: Polarity) -> None:
+    def __init__(
+        self, writer: Generator, reader: Generator, verdicts: Verdicts, screen: Screen, target: Polarity
+    ) -> None:
         """`reader` scores fluency."""
         self._writer, self._reader = writer, reader
-        self._verdicts = verdicts
+        self._verdicts, self._screen = verdicts, screen
         self._target = target
 
     async def offers(
@@ -59,20 +64,22 @@ class SentenceRewriter:
     ) -> list[Offer | None]:
         """The best rewrite of each sentence, which has the polarity given with it."""
         variants = [[] if polarity == Polarity.NEUTRAL else sentence.variants() for sentence, polarity in work]
-        await self._verdicts.add(itertools.chain(*variants))
+        with stage("delete"):
+            await self._verdicts.add(itertools.chain(*variants))
         calls = []
         for (sentence, polarity), texts in zip(work, variants, strict=True):
             deletion = Deletion([], [], sentence.text, sentence.text)
             if texts:
                 deletion = sentence.delete(np.stack([self._verdicts[text] for text in texts]), polarity, delete_share)
             calls.append(self._offer(sentence, deletion, sample_count, sampling))
-        return await asyncio.gather(*calls)
+        return await together(calls)
 
     async def _offer(self, sentence: Sentence, deletion: Deletion, count: int, sampling: Sampling) -> Offer | None:
         remainders = list(dict.fromkeys([deletion.remainder, deletion.lighter]))
         if sampling.temperature:
             remainders = list(itertools.islice(itertools.cycle(remainders), count))
-        samples = await self._writer.sample(remainders, self._target, sampling)
+        with stage("generate"):
+            samples = await self._writer.sample(remainders, self._target, sampling)
         texts = [
             vetting.recased(sentence, sample)
             for sample in samples
@@ -80,12 +87,17 @@ class SentenceRewriter:
             and not vetting.adds_any(sentence.text, sample, self._writer.fillers)
         ]
         clarities = await self._clarities(sentence, texts)
-        fluencies = await asyncio.gather(*map(self._reader.fluency, clarities))
+        with stage("fluency"):
+            fluencies = await together(map(self._reader.fluency, clarities))
         offers = []
         for (text, clarity), fluency in zip(clarities.items(), fluencies, strict=True):
             merit = CLARITY_WEIGHT * min(clarity, ENOUGH_CLARITY) + FLUENCY_WEIGHT * fluency
             offers.append(Offer(text, deletion.words, clarity, merit + vetting.closeness(sentence.source, text)))
-        return max(offers, key=lambda offer: offer.merit, default=None)
+        for offer in sorted(offers, key=lambda offer: -offer.merit):
+            if await self._screen.flags([offer.text]) == [False]:
+                return offer
+            self._screen.count("rewrite")
+        return None
 
     async def _clarities(self, sentence: Sentence, texts: Sequence[str]) -> dict[str, float]:
         """Of the texts that pass."""

@@ -11,6 +11,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from affect_server import telemetry
 from affect_server.rdr.delete import Sentence
 from affect_server.rdr.encoders import Encoder
 from affect_server.rdr.generator import Generator
@@ -19,6 +20,7 @@ from affect_server.rdr.offers import Offer, SentenceRewriter, Verdicts
 from affect_server.rdr.polarity import Polarity
 from affect_server.rdr.words import Span, sentence_spans
 from affect_server.reply import Sampling
+from affect_server.screening import Screen
 
 MAX_AT_ONCE = 8  # texts; more would only share the same steps, and all would finish late
 # For each round: factors for the words deleted and for the samples drawn, and the clarity that ends the search.
@@ -32,30 +34,37 @@ class Rewrite(NamedTuple):
     deleted_words: list[str]
 
 
+@dataclasses.dataclass(frozen=True)
 class Rewriter:
-    def __init__(
-        self, discriminator: Encoder, neutral: Generator, affective: Generator, delete_share: float, sample_count: int
-    ) -> None:
-        self._discriminator = discriminator
-        self._neutral, self._affective = neutral, affective
-        self._delete_share = delete_share
-        self._sample_count = sample_count
-        self._turn = asyncio.Semaphore(MAX_AT_ONCE)
+    discriminator: Encoder
+    neutral: Generator
+    affective: Generator
+    screen: Screen
+    delete_share: float
+    sample_count: int
+    turn: asyncio.Semaphore  # of `MAX_AT_ONCE`, shared among all calls
 
     async def rewrite(self, text: str, target: Polarity, sampling: Sampling) -> Rewrite | None:
         """A text that the discriminator gives the target polarity, which may be `text` itself, or else None."""
-        generator = self._neutral if target == Polarity.NEUTRAL else self._affective
-        verdicts = Verdicts(self._discriminator)
+        generator = self.neutral if target == Polarity.NEUTRAL else self.affective
+        with telemetry.stage("rewrite"):
+            result = await self._rewrite(text, target, sampling, generator)
+        outcome = "failed" if not result else "unchanged" if result.text == text else "rewritten"
+        telemetry.REWRITES.labels(*generator.labels, outcome).inc()
+        return result
+
+    async def _rewrite(self, text: str, target: Polarity, sampling: Sampling, generator: Generator) -> Rewrite | None:
+        verdicts = Verdicts(self.discriminator)
         spans = sentence_spans(text, generator.fits)
         sentences = [Sentence(text[start:end], generator.encoder) for start, end in spans]
         await verdicts.add([text, *(sentence.source for sentence in sentences)])
         if verdicts.polarity(text) == target:
             return Rewrite(text, [])
         wrong, plain = _sort_out(text, sentences, target, verdicts)
-        writer = SentenceRewriter(generator, self._neutral, verdicts, target)
+        writer = SentenceRewriter(generator, self.neutral, verdicts, self.screen, target)
         best: dict[int, Offer] = {}
         passed = None
-        async with self._turn:
+        async with self.turn:
             for number, (more_deleted, more_samples, bar) in enumerate(ROUNDS):
                 bar *= NEUTRAL_BAR if target == Polarity.NEUTRAL else 1
                 chosen = wrong | plain if number else wrong or dict(list(plain.items())[:1])
@@ -63,8 +72,8 @@ class Rewriter:
                 warmer = sampling.temperature and sampling.temperature + number * WARMING
                 offers = await writer.offers(
                     [(sentences[at], chosen[at]) for at in work],
-                    more_deleted * self._delete_share,
-                    more_samples * self._sample_count,
+                    more_deleted * self.delete_share,
+                    more_samples * self.sample_count,
                     dataclasses.replace(sampling, seed=sampling.seed ^ number, temperature=warmer),
                 )
                 for at, offer in zip(work, offers, strict=True):
@@ -78,10 +87,10 @@ class Rewriter:
         return passed
 
     async def _passes(self, text: str, target: Polarity, verdicts: Verdicts) -> bool:
-        if len(self._discriminator.inputs.encode([text])[0]) > MAX_TEXT_TOKENS:  # `Classify` could not confirm it
+        if len(self.discriminator.inputs.encode([text])[0]) > MAX_TEXT_TOKENS:  # `Classify` could not confirm it
             return False
         await verdicts.add([text])
-        return verdicts.polarity(text) == target
+        return verdicts.polarity(text) == target and await self.screen.flags([text]) == [False]
 
 
 def _sort_out(

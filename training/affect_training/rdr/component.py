@@ -1,4 +1,4 @@
-"""The checkpoint folder of one model of this flow.
+"""The checkpoint folder of any one model but ECCRG.
 
 component.json        `ComponentConfig`; written last, so a folder that has it is whole
 weights.safetensors   what training changed: adapters and heads in fp16, or everything in fp32 after full tuning
@@ -22,7 +22,7 @@ from affect_server.prompt import PromptEncoder
 from affect_server.records import Record
 from affect_training import checkpoint
 from affect_training.loop import DEVICE, Losses, RunSettings, fit
-from affect_training.rdr.encoders import Discriminator, Retriever, load_bert
+from affect_training.rdr.encoders import ENCODERS, load_bert
 from affect_training.rdr.generator import Generator
 from affect_training.rdr.matchers import MATCHERS
 
@@ -42,6 +42,7 @@ class ComponentConfig(Record):
     architecture: str = ""  # of a matcher
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # the settings, for the record
     fillers: list[str] = dataclasses.field(default_factory=list)  # of a generator
+    language: str = ""  # of a screener
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +64,8 @@ def build(config: ComponentConfig, seed: int = 0) -> Any:
     torch.manual_seed(seed)
     model: Any
     match config.model:
-        case "retriever" | "discriminator":
-            kind = Retriever if config.model == "retriever" else Discriminator
-            model = kind(load_bert(config.base_model, config.revision))
+        case name if name in ENCODERS:
+            model = ENCODERS[name](load_bert(config.base_model, config.revision))
             lora = LoraConfig(r=config.lora_rank, lora_alpha=2 * config.lora_rank, target_modules="all-linear")
             model.base = get_peft_model(model.base, lora) if config.lora_rank else model.base
         case "neutral_generator" | "affective_generator":

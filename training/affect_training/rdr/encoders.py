@@ -1,8 +1,10 @@
-"""The retriever and the discriminator: a BERT-family encoder, and what each makes of its states.
+"""The retriever and the two classifiers: a BERT-family encoder, and what each makes of its states.
 
-Both take token ids [texts, width], filled up with `PADDING`.
+All take token ids [texts, width], filled up with `PADDING`.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,11 +68,18 @@ class Retriever(Encoder):
         return functional.normalize((self.states(tokens) * (tokens != PADDING)[..., None]).sum(1), dim=1)
 
 
-class Discriminator(Encoder):
-    def __init__(self, base: Any) -> None:
+class Classifier(Encoder):
+    def __init__(self, base: Any, class_count: int) -> None:
         super().__init__(base)
-        self.head = nn.Linear(self.size, len(Polarity))
+        self.head = nn.Linear(self.size, class_count)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """Logits from the first token's state. [texts, polarities]"""
+        """Logits from the first token's state. [texts, classes]"""
         return self.head(self.states(tokens, first_only=True)[:, 0])
+
+
+ENCODERS: dict[str, Callable[[Any], Encoder]] = {
+    "retriever": Retriever,
+    "discriminator": partial(Classifier, class_count=len(Polarity)),
+    "screener": partial(Classifier, class_count=1),
+}

@@ -14,9 +14,9 @@ from tqdm import tqdm
 from affect.v1 import affect_service_pb2 as pb
 from affect_server.client import Client, Polarity, Ranker, Strategy
 from affect_server.errors import AffectError
-from affect_server.rdr.encoders import MAX_BATCH
 from affect_server.rdr.vetting import kept_share, tacks_on
 from affect_server.rdr.words import folded_words
+from affect_server.stateless import MAX_BATCH
 from affect_training.corpora import Dialogue
 from affect_training.rates import rate
 from affect_training.rdr.judges import judge_polarities, judge_relevance
@@ -32,7 +32,7 @@ CLIENTS = 8
 
 def score_classifying(client: Client, labelled: Sequence[Labelled]) -> dict[str, Any]:
     truth = [polarity.name.lower() for _, polarity in labelled]
-    guesses = _polarities(client, [text for text, _ in labelled])
+    guesses = polarities_of(client, [text for text, _ in labelled])
     return {
         "macro_f1": round(f1_score(truth, guesses, average="macro"), 3),
         "accuracy": rate([guess == right for guess, right in zip(guesses, truth, strict=True)]),
@@ -58,7 +58,7 @@ def score_ranking(client: Client, dialogues: Sequence[Dialogue], count: int, rng
         for ranker in typing.get_args(Ranker):
             row[ranker] = client.retrieve(row["context"], candidates=row["candidates"], ranker=ranker).text
 
-    _each(choose, rows, "ranking")
+    each_of(choose, rows, "ranking")
     names = (*typing.get_args(Ranker), "bm25")
     return {name: rate([row[name] == row["reply"] for row in rows]) for name in names}, rows
 
@@ -68,14 +68,14 @@ def score_rewriting(
 ) -> Scored:
     """Whole replies that `Classify` calls neutral, and as many that it calls the opposite of the target."""
     replies = list(dict.fromkeys(turns[at] for turns, at in _places(dialogues, 10 * count, rng)))
-    found = dict(zip(replies, _polarities(client, replies), strict=True))
+    found = dict(zip(replies, polarities_of(client, replies), strict=True))
     rows: list[dict[str, Any]] = []
     for at, (target, opposite) in enumerate((TARGETS, TARGETS[::-1])):
         for kind, source in (("neutral", "neutral"), ("opposite", opposite)):
             texts = [text for text in replies if found[text] == source]
             texts = (texts[at::2] if kind == "neutral" else texts)[: (count + 1) // 2]
             rows += [{"input": kind, "target": target, "source": text, "seed": rng.getrandbits(32)} for text in texts]
-    responses = _each(lambda row: client.rewrite(row["source"], row["target"], seed=row["seed"]), rows, "rewriting")
+    responses = each_of(lambda row: client.rewrite(row["source"], row["target"], seed=row["seed"]), rows, "rewriting")
     judged = judge_polarities(judge, [*(each.text for each in responses), *(row["source"] for row in rows)])
     for row, response, after, before in zip(rows, responses, judged, judged[len(rows) :], strict=False):
         row |= {"text": response.text, "satisfied": response.satisfied, "judged": after, "source_judged": before}
@@ -104,7 +104,7 @@ def score_strategies(
         for seed in [rng.getrandbits(32)]
         for strategy in typing.get_args(Strategy)
     ]
-    responses = _each(
+    responses = each_of(
         lambda row: client.retrieve(row["context"], polarity=row["target"], strategy=row["strategy"], seed=row["seed"]),
         rows,
         "retrieving",
@@ -133,13 +133,13 @@ def _places(dialogues: Sequence[Dialogue], count: int, rng: random.Random) -> li
     return rng.sample(places, min(count, len(places)))
 
 
-def _polarities(client: Client, texts: Sequence[str]) -> list[str]:
+def polarities_of(client: Client, texts: Sequence[str]) -> list[str]:
     responses = (client.classify(texts[at : at + MAX_BATCH]) for at in range(0, len(texts), MAX_BATCH))
     names = (pb.Polarity.Name(result.polarity) for response in responses for result in response.results)
     return [name.removeprefix("POLARITY_").lower() for name in names]
 
 
-def _each(call: Callable[[T], R], items: Sequence[T], task: str) -> list[R]:
+def each_of(call: Callable[[T], R], items: Sequence[T], task: str) -> list[R]:
     with ThreadPoolExecutor(CLIENTS) as pool:
         return list(tqdm(pool.map(call, items), task, len(items), mininterval=5, delay=5))
 

@@ -1,0 +1,1 @@
+"""The drills of `affectserve drill`. Each module has a `run`, which gives its findings."""
