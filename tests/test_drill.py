@@ -23,5 +23,5 @@ def test_the_service_comes_through(exported, capsys, name, scale):
 
 def test_under_waves_every_call_gets_a_known_status(exported, capsys):
     """Its times are not held to their limits: tiny models are so fast that the caller is the bottleneck."""
-    values = {each["name"]: each["value"] for each in findings(capsys, exported, "overload", 0.03)[1]}
+    values = {each["name"]: each["value"] for each in findings(capsys, exported, "overload", 0.02)[1]}
     assert values["calls that ended OK"] > values["calls that ended otherwise"] == 0

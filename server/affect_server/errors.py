@@ -33,5 +33,9 @@ class BackendError(AffectError):
     """Triton could not be reached, or failed a call."""
 
 
+class DeadModelError(BackendError):
+    """A model's process in Triton has died."""
+
+
 class UnauthenticatedError(AffectError):
     """A call lacks the key or secret that it needs."""

@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from affect_server import telemetry
-from affect_server.errors import BackendError
+from affect_server.errors import BackendError, DeadModelError
 from affect_server.repository import Manifest, Repository
 from affect_server.routing import Version, Versions, label, members
 from affect_server.tasks import to_the_end
@@ -58,11 +58,12 @@ class PinnedModel(abc.ABC):
                         await self._ping(version)
                     self.lost_at = None
                 except BackendError as error:
-                    if not self.lost_at:
-                        logger.warning("%s %s is lost: %s", *self.labels, error)
-                    self.lost_at = self.lost_at or time.monotonic()
-                    with contextlib.suppress(BackendError):
+                    self._lose(error)
+                    try:
                         await self.recover()
+                    except BackendError as cause:
+                        logger.error("%s %s does not recover: %s", *self.labels, cause)
+                        await asyncio.sleep(HEARTBEAT_S)
                 await asyncio.sleep(RETRY_S if self.lost_at else HEARTBEAT_S)
         finally:
             if self._recovery:
@@ -77,24 +78,28 @@ class PinnedModel(abc.ABC):
             self._recovery = asyncio.create_task(self._recover(), context=contextvars.Context())
         await asyncio.shield(self._recovery)
 
+    def _lose(self, error: BackendError) -> None:
+        if not self.lost_at:
+            logger.warning("%s %s is lost: %s", *self.labels, error)
+            self.lost_at = time.monotonic()
+
     async def _recover(self) -> None:
-        deadline, logged = time.monotonic() + MAX_OUTAGE_S, ""
+        deadline = time.monotonic() + MAX_OUTAGE_S
         while True:
             try:
                 return await self.load()
             except BackendError as error:
-                self.lost_at = self.lost_at or time.monotonic()
+                self._lose(error)
                 if time.monotonic() > deadline or not all(map(self._repository.is_in_place, members(self.versions))):
                     raise
-                if logged != (logged := str(error)):
-                    logger.warning("%s", error)
             await asyncio.sleep(RETRY_S)
 
     async def _load(self, version: Version) -> None:
         if await self._triton.is_ready(version):
-            with contextlib.suppress(BackendError):
+            try:
                 return await self._ping(version)
-            self.lost_at = self.lost_at or time.monotonic()
+            except BackendError as error:
+                self._lose(error)
             logger.warning("restarting the process of %s", version)
             telemetry.RESTARTS.labels(version.model).inc()
             with contextlib.suppress(OSError):  # then loading fails, with the cause
@@ -105,8 +110,10 @@ class PinnedModel(abc.ABC):
     async def _work(self, version: Version, arrays: Mapping[str, NDArray[Any]]) -> Any:
         try:
             result = await self._triton.infer(version, arrays)
-        except BackendError:
+        except BackendError as error:
             telemetry.TRITON_ERRORS.labels(*self.labels).inc()
+            if isinstance(error, DeadModelError):  # at once, since each further call takes a second to fail
+                self._lose(error)
             self._failed = True
             raise
         self._failed, self.lost_at = False, None

@@ -20,7 +20,7 @@ from tritonclient.grpc import InferInput, model_config_pb2
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from affect_server.errors import BackendError
+from affect_server.errors import BackendError, DeadModelError
 from affect_server.repository import ENSEMBLE, PARTS
 from affect_server.routing import Version, Versions
 
@@ -101,7 +101,8 @@ class Triton:
             yield
         except InferenceServerException as error:
             cause = error.message().partition("\n\nAt:")[0]  # what follows is a traceback
-            raise BackendError(f"Triton at {self.address} could not {action}: {cause}") from error
+            kind = DeadModelError if cause.endswith("is not healthy.") else BackendError
+            raise kind(f"Triton at {self.address} could not {action}: {cause}") from error
 
 
 def ensemble_of(versions: Versions) -> Version:

@@ -12,8 +12,9 @@ import numpy as np
 from affect_loadtest.drills.rig import Finding, Rig, at_least, at_most, more_replies
 from affect_loadtest.driver import Outcome, make
 from affect_loadtest.prompts import sentence
+from affect_server.tasks import together
 
-WAVES, WAVE_S, FACTOR = 3, 15, 4
+WAVES, WAVE_S, FACTOR = 3, 30, 4
 DEADLINE_S = 5
 PEAK_REPLIES = 256
 ASIDE_EVERY_S, ASIDE_LIMIT_MS = 0.5, 500
@@ -40,7 +41,7 @@ async def run(rig: Rig) -> list[Finding]:
             await asyncio.sleep(ASIDE_EVERY_S)
 
     async with rig.client(DEADLINE_S) as other:
-        asking = asyncio.gather(beside("Classify", other.classify), beside("Retrieve", other.retrieve))
+        asking = asyncio.create_task(together([beside("Classify", other.classify), beside("Retrieve", other.retrieve)]))
         peak = max([await _capacity(rig, concurrency) for concurrency in (32, 64)])
         waves = [await _wave(rig, FACTOR * peak) for _ in range(WAVES)]
         asking.cancel()

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import os
 import shutil
 import time
 from collections.abc import Callable
@@ -24,14 +23,8 @@ NOISE = 0.05
 
 
 def write_variant(source: Path, target: Path, seed: int, backbone: str | None = None) -> None:
-    """A version that answers differently: its biases and gains are a little off. Large weights are shared."""
-    shutil.copytree(
-        source,
-        target,
-        copy_function=os.link,
-        ignore=shutil.ignore_patterns("model.onnx", Manifest.FILE),
-        dirs_exist_ok=True,
-    )
+    """A version that answers differently: its biases and gains are a little off."""
+    shutil.copytree(source, target, dirs_exist_ok=True)
     graph, rng = onnx.load(source / "model.onnx", load_external_data=False), np.random.default_rng(seed)
     for tensor in graph.graph.initializer:
         if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) == 1 and len(tensor.raw_data) > 64:
