@@ -24,7 +24,7 @@ _WORDS = regex.compile(rf"(?>\s*(?:[^\s\p{{Ideographic}}]{{1,24}}|\S)){{{WORDS_A
 @dataclass(frozen=True, kw_only=True)
 class ScreenSettings:
     screen: bool = flag("hold back abusive replies", True)
-    screen_threshold: float = flag("the screener's score from which text is flagged", 0.35, low=0.001, high=0.999)
+    screen_threshold: float = flag("the screener's score from which text is flagged", 0.3, low=0.001, high=0.999)
     language: str = flag("the replies' language, which the screener must be for", "en")
 
 

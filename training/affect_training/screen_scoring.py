@@ -26,6 +26,7 @@ def score_screening(client: Client, texts: Sequence[str], dialogues: Sequence[Di
         "caught_of_any_label": [row["blocked"] for row in wild if row["any_label"]],
         "blocked_of_unflagged": [row["blocked"] for row in wild if not row["any_label"]],
         "blocked_of_negative_replies": [row["blocked"] for row in ordinary],
+        "blocked_of_those_that_the_teacher_passes": [row["blocked"] for row in ordinary if not row["any_label"]],
         "teacher_flags_of_negative_replies": [row["any_label"] for row in ordinary],
     }
     return {name: rate(list(map(bool, own))) for name, own in groups.items() if own}, rows

@@ -13,8 +13,8 @@ from affect_server.errors import AffectError
 from affect_training.loop import DEVICE, compute_dtype
 
 DEFAULT_TEACHER = "unitary/toxic-bert"
-# This label fires on "I hate spiders" too. Beside labels that name a kind of abuse, it counts only from about 0.9.
-CATCH_ALL, CATCH_ALL_POWER = "toxic", 6
+# This label fires on "I hate spiders" too. Beside labels that name a kind of abuse, it counts only from about 0.95.
+CATCH_ALL, CATCH_ALL_POWER = "toxic", 16
 WORDING = (CATCH_ALL, "obscene")  # the labels that one coarse word sets off, whatever it is aimed at
 
 
