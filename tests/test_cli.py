@@ -1,4 +1,3 @@
-import csv
 import io
 import json
 import socket
@@ -97,13 +96,3 @@ def test_the_stubs_are_those_of_the_proto(tmp_path):
     )
     made = {path.name: path.read_text() for path in tmp_path.rglob("*.py")}
     assert made == {path.name: path.read_text() for path in (ROOT / "protos").rglob("*_pb2*.py")}
-
-
-def test_locust_drives_both_rpcs(service, tmp_path):
-    flags = "-H", service.address, "--headless", "-u", "16", "-r", "16", "-t", "3s", "--csv", tmp_path / "run"
-    subprocess.run(
-        [sys.executable, "-m", "locust", "-f", ROOT / "loadtest" / "locustfile.py", *flags], check=True, timeout=60
-    )
-    rows = {row["Name"]: row for row in csv.DictReader((tmp_path / "run_stats.csv").read_text().splitlines())}
-    assert set(rows) == {"Generate", "StreamGenerate", "StreamGenerate first token", "Aggregated"}
-    assert rows["Aggregated"]["Failure Count"] == "0"

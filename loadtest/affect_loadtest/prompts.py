@@ -1,8 +1,11 @@
 """Varied everyday prompts, put together from model-written parts so that they do not repeat."""
 
 import random
+from pathlib import Path
 
 from tokenizers import Tokenizer
+
+from affect_server.tables import read_table
 
 WHEN = ("Yesterday", "This morning", "Last week", "On Sunday", "A while ago", "Tonight", "After lunch", "In the spring")
 WHO = ("my sister", "our neighbour", "a friend from work", "my dad", "the new manager", "my roommate", "my son", "I")
@@ -25,6 +28,11 @@ PHRASES = ("next weekend", "a good story", "some fresh air", "worth the effort",
 
 def sentence(rng: random.Random) -> str:
     return f"{rng.choice(WHEN)} {rng.choice(WHO)} {rng.choice(WHAT)}."
+
+
+def read_contexts(path: Path) -> list[list[str]]:
+    rows = read_table(path, {"context": ("context", "prompt", "text", "contexts", "prompts")})
+    return [[turn for turn in row.cells["context"].split("\n") if turn.strip()] for row in rows]
 
 
 def text_of_length(rng: random.Random, tokenizer: Tokenizer, token_count: int) -> str:

@@ -120,6 +120,9 @@ COMMANDS: Commands = {
     "bench": Command(
         "time the service beside OpenVINO GenAI", "affect_loadtest.bench", "BenchSettings", "bench", "all,peers"
     ),
+    "loadtest": Command(
+        "run Locust against the service", "affect_loadtest.loadtest", "LoadtestSettings", "loadtest", "server,loadtest"
+    ),
     "drill": Command(
         "put a copy of the service through swaps, faults and overload",
         "affect_loadtest.drill",

@@ -65,8 +65,23 @@ def parse_flags(parser: argparse.ArgumentParser, settings: type[S], arguments: l
                 raise AffectError(f"{variable}: {error.message}") from error
         if field.name not in values and field.default is dataclasses.MISSING:
             raise AffectError(f"{_option(field.name)} is required")
-        _check_range(field, values.get(field.name))
+    check_ranges(settings, values)
     return settings(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+
+
+def check_ranges(settings: type, values: dict[str, Any]) -> None:
+    for field in dataclasses.fields(settings):
+        _check_range(field, values.get(field.name))
+
+
+def as_variables(values: object, settings: type) -> dict[str, str]:
+    """Those of the values that `settings` has, for a child process."""
+    own = {field.name: getattr(values, field.name) for field in dataclasses.fields(settings)}
+    return {
+        PREFIX + name.upper(): ",".join(value) if isinstance(value, tuple) else str(value)
+        for name, value in own.items()
+        if value is not None
+    }
 
 
 def environment_without_flags() -> dict[str, str]:

@@ -1,0 +1,82 @@
+"""Ties the users, shapes and objectives to Locust's events."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import gevent
+import grpc.experimental.gevent
+from locust import events
+from locust.runners import WorkerRunner
+
+from affect_loadtest.swarm import shapes, verdict
+from affect_loadtest.swarm.options import access, add_options, scenario_of
+from affect_loadtest.swarm.users import (
+    ClassifyUser,
+    GenerateUser,
+    RetrieveUser,
+    RewriteUser,
+    StreamGenerateUser,
+    contexts_in,
+)
+from affect_server.client import DEFAULT_SERVER, Client
+from affect_server.errors import AffectError
+
+__all__ = ["ClassifyUser", "GenerateUser", "RetrieveUser", "RewriteUser", "StreamGenerateUser"]
+grpc.experimental.gevent.init_gevent()  # without it, a call would block every other user
+logger = logging.getLogger(__name__)
+problems: list[str] = []
+
+
+def _add_options(parser: Any) -> None:
+    parser.add_argument("--planned-s", type=float, default=0, include_in_web_ui=False, help="set from --run-time")
+    try:
+        add_options(parser)
+    except AffectError as error:
+        sys.exit(f"error: {error}")
+
+
+def _prepare(environment: Any, **_: Any) -> None:
+    """Fail now, on whatever every user would fail on."""
+    options = environment.parsed_options
+    try:
+        scenario = scenario_of(environment)
+        Client(environment.host or DEFAULT_SERVER, access=access()).close()
+        if scenario.prompts:
+            contexts_in(Path(scenario.prompts))
+        if isinstance(environment.runner, WorkerRunner) or scenario.shape == "steady":
+            return
+        if not options.run_time:
+            raise AffectError(f"--shape {scenario.shape} needs a --run-time")
+    except (AffectError, OSError) as error:
+        sys.exit(f"error: {error}")
+    options.planned_s = options.run_time  # unlike Locust's own options, this one reaches the workers
+    if scenario.shape in ("ramp", "spike"):
+        environment.shape_class = shapes.Changing(scenario, options)
+        environment.shape_class.runner = environment.runner
+
+
+def _begin(environment: Any, **_: Any) -> None:
+    problems.clear()
+    if (scenario := scenario_of(environment)).swap and not isinstance(environment.runner, WorkerRunner):
+        gevent.spawn(shapes.swap_and_roll_back, scenario, environment, problems)
+
+
+def _judge(environment: Any, **_: Any) -> None:
+    if isinstance(environment.runner, WorkerRunner):
+        return
+    scenario, crashes = scenario_of(environment), [each["msg"] for each in environment.runner.exceptions.values()]
+    summary = verdict.summarise(scenario, environment.stats, problems + crashes)
+    for line in summary["missed"]:
+        logger.error("missed: %s", line)
+    if scenario.summary:
+        Path(scenario.summary).write_text(json.dumps(summary, indent=2) + "\n")
+    environment.process_exit_code = int(bool(summary["missed"]))
+
+
+events.init_command_line_parser.add_listener(_add_options)
+events.init.add_listener(_prepare)
+events.test_start.add_listener(_begin)
+events.quitting.add_listener(_judge)
