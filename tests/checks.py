@@ -74,12 +74,15 @@ def admin_header(repository):
 
 @contextlib.contextmanager
 def frozen(service, model):
-    """Holds up whatever needs the model. After a second or so, it is taken for dead and replaced."""
+    """Holds up whatever needs the model. Its graph is hidden, so that it cannot be replaced meanwhile."""
     process = process_of(service, model)
+    [graph] = (service.repository / model).glob("*/model.onnx")
+    hidden = graph.rename(graph.with_suffix(".hidden"))
     process.suspend()
     try:
         yield
     finally:
+        hidden.rename(graph)
         with contextlib.suppress(psutil.NoSuchProcess):
             process.resume()
 

@@ -30,6 +30,12 @@ def serving(service):
     return response.status == health_pb2.HealthCheckResponse.SERVING
 
 
+async def accepted(service, count):
+    await asyncio.to_thread(
+        eventually, lambda: service.metric("calls_total") + service.metric("calls_under_way") >= count
+    )
+
+
 @pytest.fixture(scope="module")
 def sturdy(copy_settled):
     with local_service(copy_settled()) as service:
@@ -101,8 +107,7 @@ async def test_sigterm_drains_the_queue_and_waits_for_no_health_watcher(settled)
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
         assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
         replies = asyncio.create_task(texts(service.address, varied_calls(30, min_tokens=64, max_tokens=64), 30))
-        await asyncio.to_thread(eventually, lambda: service.metric("calls_under_way") > 20)
-        await asyncio.sleep(0.1)
+        await accepted(service, 30)
         service.process.terminate()
         assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert len(await replies) == 30
@@ -112,13 +117,13 @@ async def test_sigterm_drains_the_queue_and_waits_for_no_health_watcher(settled)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 async def test_stopping_under_load_leaves_no_process_or_shared_memory(settled, number):
     before = set(Path("/dev/shm").iterdir())
-    with local_service(settled, "--flows=generate") as service:
+    with local_service(settled, "--flows=generate", "--max-running=4") as service:
         children = service.triton_processes()
         assert len(children) >= 5  # Triton and four stubs
         assert set(Path("/dev/shm").iterdir()) > before
         async with AsyncClient(service.address, retry=False) as client:
             replies = asyncio.gather(*(client.generate("hi", min_tokens=64) for _ in range(64)), return_exceptions=True)
-            await asyncio.sleep(0.1)
+            await accepted(service, 64)
             service.process.send_signal(number)
             assert any(isinstance(reply, grpc.RpcError) for reply in await replies) == (number == signal.SIGKILL)
     eventually(lambda: gone(children) and set(Path("/dev/shm").iterdir()) <= before, timeout_s=20)

@@ -20,6 +20,8 @@ from affect_loadtest.loadtest import highest_passing
 from affect_loadtest.local import local_service
 from affect_loadtest.scenario import Rpc
 from affect_server.cli import main
+from affect_server.repository import Repository
+from affect_server.routing import Routing
 
 LOCUSTFILE = Path(__file__).parents[1] / "loadtest" / "locustfile.py"
 
@@ -88,12 +90,13 @@ def test_known_delays_are_measured_apart_by_concurrent_users(known, locust, work
     assert [line.split()[0] for line in missed] == ["Generate", "Rewrite"]
 
 
-def test_a_five_second_freeze_shows_in_the_percentiles_at_a_fixed_rate(known, locust):
+@pytest.mark.parametrize("workers", [[], ["--processes=2"]], ids=["alone", "distributed"])
+def test_a_five_second_freeze_shows_in_the_percentiles_at_a_fixed_rate_even_at_the_end(known, locust, workers):
     known.freeze = 1, 6
-    rows, _ = locust(known.address, "GenerateUser", "-u2", "-t8", "--user-rate=10")
-    assert rows["Generate"]["count"] == len(known.arrivals) > 110
-    assert 4200 < rows["Generate"]["p95_ms"] < 5600  # two users who waited would have had just two slow calls
-    assert rows["Generate"]["p50_ms"] > 400
+    rows, _ = locust(known.address, "GenerateUser", "-u2", "-t4", "--user-rate=20", *workers)
+    assert rows["Generate"]["count"] == len(known.arrivals) > 100
+    assert 4400 < rows["Generate"]["p95_ms"] < 5800  # two users who waited would have had just two slow calls
+    assert rows["Generate"]["p50_ms"] > 2000
 
 
 def test_refusals_and_broken_streams_are_failures(known, locust):
@@ -134,13 +137,27 @@ def test_a_sweep_that_never_passes_reports_each_rate_and_fails(known, tmp_path):
 
 
 def test_it_starts_the_service_and_swaps_under_the_whole_mix(settled, tmp_path):
-    shutil.copytree(settled / "ecc_layer" / "1", (shelf := settled / ".affectserve" / "shelf" / "ecc_layer" / "2"))
-    flags = "--shape=swap", "--swap=ecc_layer=2", "--duration-s=9", "--think-s=0.3"
+    shutil.copytree(settled / "ecc_layer" / "1", Repository(settled).shelf_folder("ecc_layer", 2))
+    flags = "--shape=swap", "--swap=ecc_layer=2", "--duration-s=6", "--think-s=0.3"
     assert main(["loadtest", f"--repository={settled}", f"--out={tmp_path}", *flags]) == 0
     assert {row["row"] for row in report(tmp_path)} >= {*typing.get_args(Rpc), "first-token", "publish", "rollback"}
     assert "<svg" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "swap" / "locust.html").exists()
-    assert shelf.exists()
+    assert Routing.of(Repository(settled)).routes["eccrg"].serving["ecc_layer"] == 1
+    assert (
+        main(
+            [
+                "loadtest",
+                f"--repository={settled}",
+                f"--out={tmp_path}",
+                "--shape=swap",
+                "--swap=ecc_layer=1",
+                "--duration-s=1",
+            ]
+        )
+        == 1
+    )
+    assert "serves already" in (tmp_path / "report.html").read_text()
 
 
 def test_tls_and_keys(settled, tmp_path):

@@ -75,12 +75,11 @@ async def test_a_full_lane_refuses_with_a_hint_and_leaves_the_others_open(small)
                 )
             assert (await client.classify("The soup was great.")).results
             refused = small.metric("calls_total", code="RESOURCE_EXHAUSTED")
-            later = asyncio.create_task(retrying.generate("hi"))
-            await asyncio.to_thread(
-                eventually, lambda: small.metric("calls_total", code="RESOURCE_EXHAUSTED") > refused
-            )
+            with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+                await retrying.generate("hi")
+            assert small.metric("calls_total", code="RESOURCE_EXHAUSTED") == refused + 4  # the published policy
         await held
-        assert (await later).finish_reason
+        await asyncio.to_thread(eventually, lambda: small.metric("serving"))
 
 
 async def test_a_call_that_expires_in_the_queue_costs_no_work(small):

@@ -261,7 +261,7 @@ def test_a_canary_gets_its_share_and_the_calls_that_pin_it(operator, source):
             pins = operator.versions() | {"discriminator": number}
             assert all(operator.versions(model_versions=pins) == pins for _ in range(5))
         assert operator.models("rollback", "discriminator") == 0
-        for pins, code in (({"discriminator": canary}, "FAILED_PRECONDITION"), ({"nothing": 1}, "INVALID_ARGUMENT")):
+        for pins, code in (({"discriminator": canary}, "FAILED_PRECONDITION"), ({"eccrg": 1}, "INVALID_ARGUMENT")):
             with pytest.raises(grpc.RpcError, match=code):
                 client.classify("a", pins)
     assert main(["classify", "a", f"--server={operator.service.address}", f"--pin=discriminator={canary}"]) == 1

@@ -84,7 +84,15 @@ def _run(settings: LoadtestSettings, server: str, rate: float | None) -> Run:
     if settings.swap and settings.server:
         environment["AFFECTSERVE_ADMIN_TOKEN"], _ = Repository(Path(settings.repository)).admin_secret(create=False)
     command = [
-        *(sys.executable, "-m", "locust", f"--locustfile={LOCUSTFILE}", f"--host={server}", "--headless"),
+        *(
+            sys.executable,
+            "-m",
+            "locust",
+            f"--locustfile={LOCUSTFILE}",
+            f"--host={server}",
+            "--headless",
+            "--csv-full-history",
+        ),
         *(f"--users={settings.users}", f"--spawn-rate={100 * settings.users}", f"--run-time={settings.duration_s}"),
         *(f"--csv={folder / 'locust'}", f"--html={folder / 'locust.html'}", "--only-summary", "--loglevel=WARNING"),
         *([f"--processes={settings.processes}"] if settings.processes > 1 else []),

@@ -25,6 +25,7 @@ class LocalService:
     process: subprocess.Popen[str]
     start_s: float
     metrics_url: str
+    repository: Path
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the samples that have these labels."""
@@ -56,6 +57,6 @@ def local_service(repository: Path, *flags: str, log: IO[str] | None = None) -> 
                     break
             else:
                 raise AffectError(f"the service did not start, for the reason {f'in {log.name}' if log else 'above'}")
-            yield LocalService(ready[3], ready[2], process, time.perf_counter() - started, ready[1])
+            yield LocalService(ready[3], ready[2], process, time.perf_counter() - started, ready[1], repository)
         finally:
             process.terminate()

@@ -47,7 +47,7 @@ class Fleet:
     @contextlib.contextmanager
     def pick(self, models: Collection[str], pins: Mapping[str, int]) -> Iterator[Picked]:
         """For each unit of these Triton models, what the call is to run on: as pinned, or drawn by share."""
-        if any(name not in self._live and name not in MODELS for name in pins):
+        if any(name not in MODELS and not ("." in name and name in self._live) for name in pins):
             raise InvalidRequestError(f"model_versions must have keys among {', '.join(MODELS)}")
         wanted = {name: number for name, number in pins.items() if name.partition(".")[0] in models}
         units = {unit: each.shares for unit, each in self._live.items() if set(each.route.serving) <= set(models)}

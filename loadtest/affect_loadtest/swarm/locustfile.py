@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import gevent
+import gevent.pool
 import grpc.experimental.gevent
 from locust import events
-from locust.runners import WorkerRunner
+from locust.runners import MasterRunner, WorkerRunner
 
 from affect_loadtest.swarm import shapes, verdict
 from affect_loadtest.swarm.options import access, add_options, scenario_of
@@ -26,8 +26,10 @@ from affect_server.errors import AffectError
 
 __all__ = ["ClassifyUser", "GenerateUser", "RetrieveUser", "RewriteUser", "StreamGenerateUser"]
 grpc.experimental.gevent.init_gevent()  # without it, a call would block every other user
+SWAP_GRACE_S = 30
 logger = logging.getLogger(__name__)
 problems: list[str] = []
+swapping = gevent.pool.Group()
 
 
 def _add_options(parser: Any) -> None:
@@ -40,7 +42,9 @@ def _add_options(parser: Any) -> None:
 
 def _prepare(environment: Any, **_: Any) -> None:
     """Fail now, on whatever every user would fail on."""
-    options = environment.parsed_options
+    options, runner = environment.parsed_options, environment.runner
+    if isinstance(runner, MasterRunner):
+        _wait_for_workers(runner)
     try:
         scenario = scenario_of(environment)
         Client(environment.host or DEFAULT_SERVER, access=access()).close()
@@ -58,15 +62,32 @@ def _prepare(environment: Any, **_: Any) -> None:
         environment.shape_class.runner = environment.runner
 
 
+def _wait_for_workers(runner: Any) -> None:
+    """A master that quits gives its workers half a second, and would miss their slowest calls. One that stops waits."""
+    quit_at_once = runner.quit
+
+    def stop_and_quit() -> None:
+        runner.stop()
+        quit_at_once()
+
+    runner.quit = stop_and_quit
+
+
 def _begin(environment: Any, **_: Any) -> None:
     problems.clear()
-    if (scenario := scenario_of(environment)).swap and not isinstance(environment.runner, WorkerRunner):
-        gevent.spawn(shapes.swap_and_roll_back, scenario, environment, problems)
+    if isinstance(environment.runner, WorkerRunner):
+        return
+    if (scenario := scenario_of(environment)).shape != "steady" and not environment.parsed_options.planned_s:
+        problems.append("a shape must be given on the command line, with --run-time")
+        logger.error("%s; this run is steady", problems[-1])
+    elif scenario.swap:
+        swapping.spawn(shapes.swap_and_roll_back, scenario, environment, problems)
 
 
 def _judge(environment: Any, **_: Any) -> None:
     if isinstance(environment.runner, WorkerRunner):
         return
+    swapping.join(SWAP_GRACE_S)
     scenario, crashes = scenario_of(environment), [each["msg"] for each in environment.runner.exceptions.values()]
     summary = verdict.summarise(scenario, environment.stats, problems + crashes)
     for line in summary["missed"]:

@@ -11,6 +11,7 @@ import gevent
 import grpc
 from locust import LoadTestShape
 
+from affect.v1 import admin_service_pb2 as pb
 from affect_loadtest.scenario import SPIKE, Scenario, load_at
 from affect_loadtest.swarm.options import access
 from affect_server.client import DEFAULT_SERVER, AdminClient
@@ -38,6 +39,9 @@ def swap_and_roll_back(scenario: Scenario, environment: Any, problems: list[str]
     try:
         secret, _ = Repository(Path(scenario.repository)).admin_secret(create=False)
         with AdminClient(environment.host or DEFAULT_SERVER, secret, access=access()) as admin:
+            states = {each.version: each.state for each in admin.list_models().versions if each.model == model}
+            if states.get(int(version)) == pb.VERSION_STATE_SERVING or pb.VERSION_STATE_CANARY in states.values():
+                raise AffectError(f"{model} {version} serves already, or has a canary beside it")
             steps: dict[str, Callable[[], object]] = {
                 "publish": functools.partial(admin.publish, {model: int(version)}),
                 "rollback": functools.partial(admin.roll_back, model),

@@ -59,17 +59,19 @@ class Caller(User):
     def _timed(self, started: float) -> None:
         own = contexts_in(Path(self.scenario.prompts)) if self.scenario.prompts else None
         context = self.rng.choice(own) if own else [sentence(self.rng) for _ in range(self.rng.randint(1, 3))]
-        failure = None
+        failure: Exception | None = None
         try:
             self.call(context, started)
         except grpc.RpcError as error:
             overloaded = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED  # its details differ each time
             failure = RuntimeError(error.code().name if overloaded else f"{error.code().name}: {error.details()}")
+        except Exception as error:  # in a greenlet of its own, it would go uncounted
+            failure = error
         seconds = time.perf_counter() - started
         self.environment.events.request.fire(
             request_type="grpc", name=self.rpc, response_time=1000 * seconds, response_length=0, exception=failure
         )
-        if self.scenario.shape == "soak":
+        if self.scenario.shape == "soak" and self.environment.parsed_options.planned_s:
             progress = (started - self._born) / self.environment.parsed_options.planned_s
             if not 0.1 < progress < 0.9:
                 self.measure(FIRST_TENTH if progress < 0.5 else LAST_TENTH, seconds)
