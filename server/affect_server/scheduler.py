@@ -11,6 +11,8 @@ from affect_server.reply import Reply
 from affect_server.step import MAX_DRAFTS, Field, Knob, Result, Status, Step
 
 FULL_RETRY_S = 0.05
+# A step with a prefill reads the weights twice. So a backlog waits until one in so many places is free.
+COHORTS = 3
 SUSPECT = 2  # a reply that was in so many failed steps in a row may be their cause, and runs alone
 
 
@@ -57,8 +59,9 @@ class Scheduler:
 
     def next_batch(self, now: float) -> Batch | None:
         """Every running reply, as many waiting ones as fit, and the releases. None if there is nothing to do yet."""
-        room = self._limits.max_prefill_tokens
-        while self.waiting and len(self.running) < self._limits.max_running and now >= self._admit_after:
+        room, free = self._limits.max_prefill_tokens, self._limits.max_running - len(self.running)
+        admitting = now >= self._admit_after and free >= min(len(self.waiting), self._limits.max_running // COHORTS)
+        while admitting and self.waiting and len(self.running) < self._limits.max_running:
             size = self.waiting[0].prefill_size()
             if size > room and room < self._limits.max_prefill_tokens:
                 break
