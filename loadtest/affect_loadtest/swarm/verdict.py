@@ -16,7 +16,7 @@ def summarise(scenario: Scenario, stats: Any, problems: list[str]) -> dict[str, 
         if row not in rows:
             missed.append(f"{row} was never measured")
         elif (ms := rows[row].get_response_time_percentile(percentile / 100)) > limit_ms:
-            missed.append(f"{row} p{percentile:g} is {ms} ms; the limit is {limit_ms:g}")
+            missed.append(f"{row} p{percentile:g} is {ms:.0f} ms; the limit is {limit_ms:g}")
     figures = [
         {
             "row": name,
@@ -24,7 +24,7 @@ def summarise(scenario: Scenario, stats: Any, problems: list[str]) -> dict[str, 
             "failures": entry.num_failures,
             "per_second": round(entry.total_rps, 2),
         }
-        | {f"p{each}_ms": entry.get_response_time_percentile(each / 100) for each in (50, 95, 99)}
+        | {f"p{each}_ms": round(entry.get_response_time_percentile(each / 100)) for each in (50, 95, 99)}
         for name, entry in rows.items()
     ]
     return {"rows": figures, "missed": missed}
