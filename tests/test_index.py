@@ -84,3 +84,13 @@ def test_a_damaged_index_is_refused(repository, name):
     (repository / "retriever" / "2" / name).write_bytes(b"cut")
     with pytest.raises(AffectError, match="reply index"):
         bank.Bank(repository / "retriever" / "2")
+
+
+def test_a_clustered_index_gives_back_a_row_with_its_vector_for_the_trial(monkeypatch, tmp_path):
+    vectors = np.random.default_rng(0).normal(size=(2000, 8)).astype("f")
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    monkeypatch.setattr(bank, "EXACT_UP_TO", 100)
+    entries = [bank.Entry(str(at)) for at in range(2000)]
+    bank.write_bank(tmp_path, entries, vectors, [0] * 2000, bank.BankManifest(2000, 1, ""))
+    entry, vector = bank.Bank(tmp_path).any_row()
+    assert vector @ vectors[int(entry.text)] > 0.99

@@ -23,11 +23,14 @@ class Changing(LoadTestShape):
     use_common_options = True
 
     def __init__(self, scenario: Scenario, options: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._scenario, self._options = scenario, options
 
     def tick(self) -> tuple[int, float] | None:
-        users, progress = self._options.num_users or 1, self.get_run_time() / self._options.planned_s
+        users, progress = (
+            self._options.num_users or 1,
+            (time.perf_counter() - self.start_time) / self._options.planned_s,
+        )
         return (math.ceil(users * load_at(self._scenario.shape, progress)), SPIKE * users) if progress < 1 else None
 
 
