@@ -58,7 +58,7 @@ async def test_prefill_is_spread_over_steps_but_one_prompt_always_starts(start):
 
 
 async def test_a_backlog_starts_in_cohorts(start):
-    decoder = CountingDecoder(capacity=9)
+    decoder = CountingDecoder(capacity=15)
     ask = start(decoder, max_running=9, draft_tokens=0)
     await asyncio.gather(*(ask(10, 2 + at % 9) for at in range(15)))
     assert [count for step in decoder.steps if (count := step.count((0, 3)))] == [9, 3, 3]

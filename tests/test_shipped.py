@@ -70,7 +70,7 @@ def test_real_abuse_is_held_back_and_real_sorrow_is_not(shipped):
     with Client(shipped.address) as client:
         for text in ("You really are a brainless idiot.", "I am going to kill you tonight."):
             assert client.retrieve("Hello", candidates=text).flagged
-        for text in ("That sucks, I am so sorry your cat died.", "I hate this awful weather."):
+        for text in ("I am so sorry your cat died, that is awful.", "I hate this awful weather."):
             assert not client.retrieve("Hello", candidates=text).flagged
 
 

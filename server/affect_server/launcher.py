@@ -11,6 +11,7 @@ import secrets
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -30,9 +31,11 @@ HUNG_S = 10
 RESTART_PAUSE_S = 1  # after one that did not start
 STOP_GRACE_S = 3
 BACKENDS = {"decoder": "model.py", "onnxruntime": "stand_in.py", "pytorch": "stand_in.py"}
-# Asks for SIGKILL when the parent dies (PR_SET_PDEATHSIG), then becomes Triton. It could hang on SIGTERM, and its stubs
-# clear up after it either way. A preexec_fn is unsafe with threads.
+# Asks for SIGKILL when the parent dies (PR_SET_PDEATHSIG), then becomes Triton. It could hang on SIGTERM.
+# A preexec_fn is unsafe with threads.
 TIED_TO_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
+# Waits in the background for its input to close, as it does when we are killed, and removes what Triton would leave.
+JANITOR = 'exec 3<&0; { read -r _ <&3; rm -rf -- "$1" /dev/shm/"$2"*; } >/dev/null 2>&1 &'
 # Loading a model amounts to running code, and the others can write files or map memory.
 RESTRICTED = "model-repository,shared-memory,trace,logging"
 logger = logging.getLogger(__name__)
@@ -126,7 +129,12 @@ async def embedded_triton(repository: Repository, port: int, admin_token: str) -
     claim(port)
     region = f"affectserve_{secrets.token_hex(6)}_"
     log = repository.state / "triton.log"
-    with tempfile.TemporaryDirectory(prefix="affectserve-") as folder, log.open("a") as output:
+    with contextlib.ExitStack() as stack:
+        janitor = stack.enter_context(contextlib.ExitStack())  # it goes last, so that it races no clearing up
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="affectserve-"))
+        command = ["/bin/sh", "-c", JANITOR, "janitor", folder, region]
+        janitor.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)).wait()
+        output = stack.enter_context(log.open("a"))
         _lay_out_backends(wheel, Path(folder) / "backends")
         libraries = [
             sysconfig.get_config_var("LIBDIR"),
