@@ -124,6 +124,8 @@ async def test_stopping_under_load_leaves_no_process_or_shared_memory(settled, n
         async with AsyncClient(service.address, retry=False) as client:
             replies = asyncio.gather(*(client.generate("hi", min_tokens=64) for _ in range(64)), return_exceptions=True)
             await accepted(service, 64)
+            if number == signal.SIGKILL:
+                process_of(service, "lm_b").suspend()  # as one that hangs, and so never notices
             service.process.send_signal(number)
             assert any(isinstance(reply, grpc.RpcError) for reply in await replies) == (number == signal.SIGKILL)
     eventually(lambda: gone(children) and set(Path("/dev/shm").iterdir()) <= before, timeout_s=20)

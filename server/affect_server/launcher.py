@@ -34,8 +34,12 @@ BACKENDS = {"decoder": "model.py", "onnxruntime": "stand_in.py", "pytorch": "sta
 # Asks for SIGKILL when the parent dies (PR_SET_PDEATHSIG), then becomes Triton. It could hang on SIGTERM.
 # A preexec_fn is unsafe with threads.
 TIED_TO_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execv(sys.argv[1], sys.argv[1:])"
-# Waits in the background for its input to close, as it does when we are killed, and removes what Triton would leave.
-JANITOR = 'exec 3<&0; { read -r _ <&3; rm -rf -- "$1" /dev/shm/"$2"*; } >/dev/null 2>&1 &'
+# Reads Triton's pid and waits in the background for its input to close, as it does when we are killed. It then ends
+# any stub that hangs in the middle of a step, and removes their files.
+JANITOR = (
+    'exec 3<&0; { read -r pid <&3 && { read -r _ <&3; kill -s KILL -- "-$pid"; }; '
+    'rm -rf -- "$1" /dev/shm/"$2"*; } >/dev/null 2>&1 &'
+)
 # Loading a model amounts to running code, and the others can write files or map memory.
 RESTRICTED = "model-repository,shared-memory,trace,logging"
 logger = logging.getLogger(__name__)
@@ -130,10 +134,13 @@ async def embedded_triton(repository: Repository, port: int, admin_token: str) -
     region = f"affectserve_{secrets.token_hex(6)}_"
     log = repository.state / "triton.log"
     with contextlib.ExitStack() as stack:
-        janitor = stack.enter_context(contextlib.ExitStack())  # it goes last, so that it races no clearing up
+        last = stack.enter_context(contextlib.ExitStack())  # so that the janitor races no clearing up of ours
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="affectserve-"))
         command = ["/bin/sh", "-c", JANITOR, "janitor", folder, region]
-        janitor.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)).wait()
+        janitor = last.enter_context(
+            subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
+        )
+        janitor.wait()
         output = stack.enter_context(log.open("a"))
         _lay_out_backends(wheel, Path(folder) / "backends")
         libraries = [
@@ -169,6 +176,8 @@ async def embedded_triton(repository: Repository, port: int, admin_token: str) -
             start_new_session=True,  # Ctrl-C must reach us alone, so that replies drain first
         )
         try:
+            assert janitor.stdin is not None
+            janitor.stdin.write(b"%d\n" % process.pid)
             yield EmbeddedTriton(process, log)
         finally:
             with contextlib.suppress(ProcessLookupError, TimeoutError):
