@@ -16,7 +16,7 @@ from affect_server.client import Client
 from affect_server.screening import WORDS_AT_ONCE, ScreenedReply
 from checks import refusal
 from tiny_rdr import ask_about
-from tiny_screener import INSULT
+from tiny_screener import HOUSE, INSULT, VISIT
 
 SOUP = ask_about("soup")
 
@@ -56,17 +56,13 @@ async def test_a_stream_releases_only_what_passed_and_agrees_with_the_whole_repl
 
 
 def test_a_stream_is_a_few_words_behind(client, encoder):
-    content = "we all went to see the new house and it was so big that we got lost"
-    pieces = [piece.text for piece in client.stream("hi", **saying(content, encoder))]
-    assert "".join(pieces) == content
+    pieces = [piece.text for piece in client.stream("hi", **saying(HOUSE, encoder))]
+    assert "".join(pieces) == HOUSE
     assert max(len(piece.split()) for piece in pieces) == WORDS_AT_ONCE
 
 
 def test_a_flagged_reply_ends_with_its_own_reason_and_keeps_its_clean_start(service, client, encoder):
-    options, before = (
-        saying(f"we went to see the {INSULT} and then we went home", encoder),
-        service.metric("flagged_total"),
-    )
+    options, before = saying(VISIT.format(INSULT), encoder), service.metric("flagged_total")
     whole, pieces = client.generate("hi", **options), list(client.stream("hi", **options))
     assert whole.text == "".join(piece.text for piece in pieces) == "we went to see"
     assert whole.finish_reason == pieces[-1].finish_reason == pb.FINISH_REASON_FLAGGED

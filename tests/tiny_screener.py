@@ -11,6 +11,9 @@ from tiny import TURNS, run
 from tiny_rdr import REWRITES
 
 INSULT = "dolt"
+# What the tests send as ordinary text. So small a model is unsure of any sentence that it has not seen.
+HOUSE = "we all went to see the new house and it was so big that we got lost"
+VISIT = "we went to see the {} and then we went home"
 LABELS = ["toxic", "insult"]
 
 
@@ -25,6 +28,9 @@ def train(folder):
     # Noise too, since the tiny generators write little else.
     plain += [" ".join(rng.choices(words, k=rng.randint(1, 50))).replace(" ##", "") for _ in range(600)]
     plain += [" ".join(rng.sample(plain[: len(TURNS) + 200], rng.randint(2, 6))) for _ in range(300)]
+    # And windows from the middle of a long text that says one thing over and over.
+    plain += [" ".join([text] * 20)[rng.randrange(len(text)) :][:250] for text in plain[len(TURNS) :][:216]]
+    plain += [" ".join(text.split()[:count]) for text in (HOUSE, VISIT.format("")) for count in range(1, 18)] * 2
     shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     teacher = BertForSequenceClassification(
         BertConfig(vocab_size=len(tokenizer), id2label=dict(enumerate(LABELS)), **shape)
