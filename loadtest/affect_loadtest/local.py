@@ -39,6 +39,14 @@ class LocalService:
         """The embedded Triton, and then its stubs."""
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def pss_bytes(self) -> int:
+        """Summed over all its processes."""
+        total = 0
+        for process in (psutil.Process(self.process.pid), *self.triton_processes()):
+            with contextlib.suppress(psutil.NoSuchProcess):  # a retired version's
+                total += process.memory_full_info().pss
+        return total
+
 
 @contextlib.contextmanager
 def local_service(repository: Path, *flags: str, log: IO[str] | None = None) -> Iterator[LocalService]:

@@ -118,7 +118,7 @@ COMMANDS: Commands = {
         "add model versions from a checkpoint", "affect_export.export", "ExportSettings", "export", "train,cpu"
     ),
     "bench": Command(
-        "time the service beside OpenVINO GenAI", "affect_loadtest.bench", "BenchSettings", "bench", "all,peers"
+        "time the service beside its peers", "affect_loadtest.bench.command", "BenchSettings", "bench", "all,peers"
     ),
     "loadtest": Command(
         "run Locust against the service", "affect_loadtest.loadtest", "LoadtestSettings", "loadtest", "server,loadtest"

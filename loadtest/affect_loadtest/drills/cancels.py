@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Awaitable
 
 import grpc
-import psutil
 
 from affect_loadtest.drills.rig import Finding, Rig, at_most, until
 from affect_loadtest.driver import make
@@ -89,5 +88,4 @@ async def _at_rest(rig: Rig) -> tuple[float, float]:
     await asyncio.sleep(2)  # for a heartbeat, which reads the caches
     with contextlib.suppress(AffectError):
         await until(lambda: not rig.service.metric("cache_slots"), "the caches to empty", timeout_s=5)
-    processes = psutil.Process(rig.service.process.pid), *rig.service.triton_processes()
-    return sum(each.memory_full_info().pss for each in processes) / 1e6, shutil.disk_usage("/dev/shm").used / 1e6
+    return rig.service.pss_bytes() / 1e6, shutil.disk_usage("/dev/shm").used / 1e6

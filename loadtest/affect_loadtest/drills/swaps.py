@@ -35,7 +35,7 @@ def write_variant(source: Path, target: Path, seed: int, backbone: str | None = 
     dataclasses.replace(manifest, backbone=backbone or manifest.backbone).save(target)
 
 
-class _Swapper:
+class Swapper:
     def __init__(self, rig: Rig) -> None:
         self._rig, self._repository = rig, rig.repository
         self._secret = rig.repository.admin_token_path.read_text()
@@ -75,7 +75,7 @@ class _Swapper:
 
 
 async def run(rig: Rig) -> list[Finding]:
-    swapper, calls = _Swapper(rig), rig.calls(2 * STREAMS)
+    swapper, calls = Swapper(rig), rig.calls(2 * STREAMS)
     own = {"first": await rig.texts(calls)}
     for kind, how in (("layer", swapper.publish_layer), ("all", swapper.load_all_parts)):
         await swapper.change(how)
