@@ -9,7 +9,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from affect_server.backend.sampling import draw, sample
+from affect_server.backend.sampling import guess, sample
 
 
 @pytest.mark.parametrize(
@@ -44,16 +44,26 @@ def test_the_nucleus_is_exactly_the_fewest_tokens_that_reach_top_p():
 
 
 def test_successive_tokens_of_one_seed_are_independent():
-    tokens = [draw(np.zeros(2, np.float32), (1, 1, 0, 1), 7, index) for index in range(4000)]
+    tokens = [sample(np.zeros(2, np.float32), (1, 1, 0, 1), 7, [0] * index, []) for index in range(4000)]
     assert np.bincount(2 * np.array(tokens[:-1]) + tokens[1:]) / 4000 == pytest.approx([0.25] * 4, abs=0.03)
 
 
 def test_a_shortlist_that_holds_the_winner_draws_the_winner():
     logits, shortlist = np.random.default_rng(0).normal(size=50).astype(np.float32), np.arange(0, 50, 2)
-    winners = {seed: draw(logits.copy(), (1, 1, 0, 1), seed, 3) for seed in range(100)}
+    winners = {seed: sample(logits.copy(), (1, 1, 0, 1), seed, [0] * 3, []) for seed in range(100)}
     listed = {seed: winner for seed, winner in winners.items() if winner in shortlist}
     assert len(listed) > 20
-    assert {seed: draw(logits[shortlist], (1, 1, 0, 1), seed, 3, shortlist) for seed in listed} == listed
+    assert {seed: guess(logits[shortlist], (1, 1, 0, 1), seed, 3, shortlist)[0] for seed in listed} == listed
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_a_rough_drafter_is_right_more_often_where_it_is_sure(temperature):
+    rng, knobs, right = np.random.default_rng(0), (temperature, 0.9, 0, 1), {True: [], False: []}
+    for seed in range(1000):
+        logits, error = rng.normal(0, [[2], [0.5]], (2, 50)).astype(np.float32)
+        token, chance = guess(logits + error, knobs, seed, 0, np.arange(50))
+        right[chance > 0.7].append(token == sample(logits, knobs, seed, [], []))
+    assert np.mean(right[True]) > 0.75 > 0.65 > np.mean(right[False])
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-30, 0.01, 2])

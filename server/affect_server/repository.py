@@ -104,11 +104,11 @@ class Repository:
         draft.replace(self.config(model))
 
     def folder(self, model: str, version: int) -> Path:
-        return self.root / model / str(version)
+        return self.root / f"{model}/{version}"
 
     def shelf_folder(self, model: str, version: int) -> Path:
         """Where a version is kept while Triton is not to load it."""
-        return self.state / "shelf" / model / str(version)
+        return self.state / f"shelf/{model}/{version}"
 
     def is_in_place(self, version: tuple[str, int]) -> bool:
         return self.folder(*version).is_dir()
@@ -191,4 +191,6 @@ class Repository:
 
 def _numbers(folder: Path) -> list[int]:
     """Triton ignores a name with a leading zero."""
-    return sorted(int(path.name) for path in folder.glob("[1-9]*/") if path.name.isascii() and path.name.isdecimal())
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        return sorted(int(each.name) for each in entries if re.fullmatch("[1-9][0-9]*", each.name) and each.is_dir())
+    return []

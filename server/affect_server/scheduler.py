@@ -26,7 +26,7 @@ class Limits:
         "prompt tokens that start in one step, which bounds the pause in running streams", 1280, low=1
     )
     draft_tokens: int = flag(
-        "guessed tokens that a step checks, shared among its replies but at least 1 each; 0 is none", 16, low=0
+        "most guessed tokens that a step checks, shared among its replies but at least 1 each; 0 is none", 96, low=0
     )
 
 

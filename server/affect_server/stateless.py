@@ -67,7 +67,7 @@ class PinnedStateless(PinnedModel):
 
     async def _ping(self, version: Version) -> None:
         if self._failed or self.lost_at or time.monotonic() - self._answered_at > HEARTBEAT_S / 4:
-            self._checked(await self._triton.infer(version, {"tokens": self.sample()}), 1)
+            self._checked(await self._triton.infer(version, {"tokens": self.sample()}, heartbeat=True), 1)
 
     async def _send_all(self) -> None:
         try:

@@ -87,13 +87,15 @@ class Triton:
         with self._translating(f"unload {model}"):
             await self.client.unload_model(model, self._admin, client_timeout=LOAD_TIMEOUT_S)
 
-    async def infer(self, version: Version, arrays: Mapping[str, NDArray[Any]]) -> Any:
+    async def infer(self, version: Version, arrays: Mapping[str, NDArray[Any]], **parameters: bool) -> Any:
         inputs = [
             InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
             for name, array in arrays.items()
         ]
         with self._translating(f"run {version}"):
-            return await self.client.infer(version.model, inputs, str(version.number), client_timeout=CALL_TIMEOUT_S)
+            return await self.client.infer(
+                version.model, inputs, str(version.number), client_timeout=CALL_TIMEOUT_S, parameters=parameters
+            )
 
     @contextlib.contextmanager
     def _translating(self, action: str) -> Iterator[None]:

@@ -133,8 +133,10 @@ class _Run:
                 times = await self._time(systems, size, TEMPERATURES[part], settings.rounds)
                 self.results.batches[f"{part}, {size.count} at once"] = times
         if "arrivals" in settings.parts:
-            continuous = (OURS, *(name for name, kind in PEERS.items() if issubclass(kind, Continuous)))
-            racing = {name: system for name, system in systems.items() if name.startswith(continuous)}
+            racing = {OURS: systems[OURS]}
+            for peer in (peer for peer in settings.peers if issubclass(PEERS[peer], Continuous)):
+                own = {name: system for name, system in systems.items() if name.startswith(peer)}
+                racing[peer] = await generation.fastest(own, self._encoder, settings.seed)
             self.results.arrivals = await generation.search_rates(
                 racing, self._encoder, settings.seed, settings.trial_s
             )

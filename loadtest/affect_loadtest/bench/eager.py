@@ -100,7 +100,7 @@ class _Backend:
         while replies:
             inputs = gpt2.transformer.wte(rows[..., Column.TOKEN]) + self._model.polarity(rows[..., Column.EMOTION])
             kept = 1 + (0 if cache else max(len(reply.tokens) for reply in replies))
-            place = {"position_ids": rows[..., Column.POSITION], "attention_mask": mask, "past_key_values": cache}
+            place = {"position_ids": rows[..., Column.POSITION], "attention_mask": mask, "cache": cache}
             output = gpt2(inputs_embeds=inputs, logits_to_keep=kept, **place)
             heat = torch.tensor([reply.request.sampling.temperature or GREEDY_BELOW for reply in replies])
             tokens = nucleus(rows, output.logits[:, -1] / heat[:, None]).softmax(1).multinomial(1).tolist()
@@ -109,7 +109,7 @@ class _Backend:
                 score = logits[-1 - len(said) : -1].log_softmax(1)[range(len(said)), said].sum().item()
                 self._waiting[reply] += reply.advance(sampled, [], score)
             live = [at for at, reply in enumerate(replies) if not reply.finish]
-            replies, cache = [replies[at] for at in live], output.past_key_values
+            replies, cache = [replies[at] for at in live], output.cache
             cache.batch_select_indices(torch.tensor(live, dtype=torch.long))
             rows = torch.tensor([reply.next_rows(0)[0] for reply in replies])
             mask = torch.nn.functional.pad(mask[live], (0, 1), value=True)

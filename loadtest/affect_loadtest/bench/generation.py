@@ -53,6 +53,13 @@ def arrivals(encoder: PromptEncoder, seed: int, rate: float, duration_s: float) 
     return [Job.draw(rng, encoder, rng.randint(*PROMPT_TOKENS), rng.randint(*OUTPUT_TOKENS), at_s) for at_s in moments]
 
 
+async def fastest(settings: Mapping[str, System], encoder: PromptEncoder, seed: int) -> System:
+    """The setting under which a burst of such arrivals waits least."""
+    burst = Play(arrivals(encoder, seed + 1, rate=8, duration_s=2))
+    waits = {name: sum(await system.play(burst)) for name, system in settings.items()}
+    return settings[min(waits, key=waits.__getitem__)]
+
+
 async def search_rates(
     systems: Mapping[str, System], encoder: PromptEncoder, seed: int, duration_s: float
 ) -> dict[str, dict[float, float]]:

@@ -17,7 +17,7 @@ from affect_server.client import AsyncClient, Polarity
 
 EAGER = "eager PyTorch"
 KINDS = ("Retrieve", "Retrieve with a rewrite", "Rewrite", "Classify")
-QUICK = 4  # the kinds that rewrite nothing get this many times the calls, and the rounds
+SLOWER = 5  # a rewrite takes eager PyTorch seconds, so those kinds get fewer rounds and calls
 
 
 class Call(NamedTuple):
@@ -47,8 +47,8 @@ async def time_calls(
 ) -> dict[str, float]:
     """Each system's median over the rounds. In a round, both get the same new calls, in turn."""
     times: dict[str, list[float]] = {OURS: [], EAGER: []}
-    count, rounds = max(count, clients), math.ceil(rounds / QUICK)
-    count, rounds = (count, rounds) if "ewrite" in kind else (QUICK * count, QUICK * rounds)
+    count = max(count, clients)
+    count, rounds = (count, math.ceil(rounds / SLOWER)) if "ewrite" in kind else (SLOWER // 2 * count, rounds)
     for size in tqdm([2] + [count] * rounds, desc=f"{kind}, {clients} at once", leave=False, disable=None):
         work = Round([await _draw(client, rng, kind) for _ in range(size)], clients)
         await asyncio.sleep(SETTLE_S)

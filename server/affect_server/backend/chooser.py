@@ -1,15 +1,28 @@
 """Chooses a step's tokens from the last part's logits, checks the drafts on the way, and proposes the next ones."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from affect_server.backend.graph import Outputs
 from affect_server.backend.part import Part
-from affect_server.backend.sampling import draw, log_probability, sample
+from affect_server.backend.sampling import guess, log_probability, sample
 from affect_server.backend.session import open_session
 from affect_server.step import MAX_DRAFTS, Field
+
+ROWS_PER_STEP = 24  # reading the weights and the hops through Triton cost a step as much as so many rows do
+
+
+class _Newest(NamedTuple):
+    """A reply's last token, sampled or drafted."""
+
+    row: int
+    place: int
+    token: int
+    state: NDArray[np.float32]  # the final state that gave it
+    chance: float = 1.0
 
 
 class Chooser:
@@ -49,17 +62,24 @@ class Chooser:
                     break
             sequences[at, Field.SAMPLED_COUNT] = index - sure + 1
             if self._drafter and fields[Field.DRAFTS_WANTED] and token not in self._end_tokens:
-                drafting.append((at, index, token, outputs["final_states"][scored + index - sure]))
-        if self._drafter and drafting:
-            rows, indices, tokens, states = zip(*drafting, strict=True)
-            for ahead in range(1, 1 + min(max(table[at][Field.DRAFTS_WANTED] for at in rows), MAX_DRAFTS)):
-                states, guesses = self._drafter.run(
-                    None, {"states": np.asarray(states), "tokens": np.array(tokens, np.int32)}
-                )
-                tokens = tuple(
-                    draw(logits, knobs[at], table[at][Field.SEED], index + ahead, self._shortlist)
-                    for at, index, logits in zip(rows, indices, guesses, strict=True)
-                )
-                next_tokens[rows, sequences[rows, Field.SAMPLED_COUNT] + ahead - 1] = tokens
-                sequences[rows, Field.PROPOSED_COUNT] = ahead
+                drafting.append(_Newest(at, index, token, outputs["final_states"][scored + index - sure]))
+        # A draft pays if its chance is above the share of a token's cost that is its own row's.
+        bar = len(drafting) / (len(drafting) + ROWS_PER_STEP)
+        for ahead in range(1, 1 + MAX_DRAFTS):
+            if not self._drafter or not drafting:
+                break
+            states = np.array([each.state for each in drafting])
+            tokens = np.array([each.token for each in drafting], np.int32)
+            outputs_ahead, earlier, drafting = (
+                self._drafter.run(None, {"states": states, "tokens": tokens}),
+                drafting,
+                [],
+            )
+            for (at, index, _, _, chance), state, logits in zip(earlier, *outputs_ahead, strict=True):
+                token, own = guess(logits, knobs[at], table[at][Field.SEED], index + 1, self._shortlist)
+                if chance * own >= bar:
+                    next_tokens[at, sequences[at, Field.SAMPLED_COUNT] + ahead - 1] = token
+                    sequences[at, Field.PROPOSED_COUNT] = ahead
+                    if ahead < table[at][Field.DRAFTS_WANTED]:
+                        drafting.append(_Newest(at, index + 1, token, state, chance * own))
         return next_tokens

@@ -33,6 +33,10 @@ class Chunk(NamedTuple):
     length: int
     wanted: int  # outputs are for this many last rows
 
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + self.length)
+
 
 class CachedGraph:
     def __init__(self, folder: Path, manifest: Manifest, thread_count: int) -> None:
@@ -60,13 +64,23 @@ class CachedGraph:
     def run(
         self, chunks: Sequence[Chunk], tokens: NDArray[np.int32], states: NDArray[np.float32] | None
     ) -> Iterator[tuple[Chunk, Outputs]]:
-        """Each chunk with its outputs."""
-        if not chunks:
-            return
-        for group in _groups(chunks, self._cache.shape[3]):
+        """Each chunk with its outputs. Prefills that are alike, as several samples for one prompt are, run once."""
+        twins: dict[Chunk, list[Chunk]] = {}
+        firsts: dict[tuple[bytes, int], Chunk] = {}
+        for chunk in chunks:
+            first = chunk if chunk.past else firsts.setdefault((tokens[chunk.rows].tobytes(), chunk.wanted), chunk)
+            if first is not chunk and (states is None or np.array_equal(states[first.rows], states[chunk.rows])):
+                twins[first].append(chunk)
+            else:
+                twins[chunk] = []
+        for group in _groups(list(twins), self._cache.shape[3]) if chunks else ():
             outputs, at = self._run_group(group, tokens, states), 0
             for chunk in group:
-                yield chunk, {name: rows[at : at + chunk.wanted] for name, rows in outputs.items()}
+                own = {name: rows[at : at + chunk.wanted] for name, rows in outputs.items()}
+                for twin in twins[chunk]:
+                    self._cache[:, twin.slot, :, : chunk.length] = self._cache[:, chunk.slot, :, : chunk.length]
+                    yield twin, {name: rows.copy() for name, rows in own.items()}
+                yield chunk, own
                 at += chunk.wanted
 
     def _run_group(self, group: list[Chunk], tokens: NDArray[np.int32], states: NDArray[np.float32] | None) -> Outputs:

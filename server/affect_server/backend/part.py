@@ -12,7 +12,8 @@ from affect_server.backend.slots import SlotTable
 from affect_server.repository import Manifest
 from affect_server.step import MAX_DRAFTS, Field, Status
 
-TOKEN = 0  # the column of a token row that holds its id
+TOKEN, ROLE, SENTENCE = 0, 2, 1  # as in `prompt`, which needs a tokenizer
+MAX_EMOTIONS = 256
 SPARE = 1 + MAX_DRAFTS  # attention wants room in a slot for a chunk's padding too
 
 
@@ -31,6 +32,7 @@ class Part:
         self._graph = CachedGraph(folder, self.manifest, settings.thread_count)
         self._settings = settings
         self._slot_length = 0
+        self._emotions: dict[bytes, NDArray[np.float32]] = {}  # the states of conditions that have no content
         self.slots = SlotTable(0, settings.idle_expiry_s)
         self.gives_logits = self._graph.gives_logits
 
@@ -40,12 +42,19 @@ class Part:
         """A state for each token, from a part that is not the last. Sets `STATUS` in `sequences`."""
         conditions, chunks, _ = self._plan(sequences, tokens)
         output = np.zeros((len(tokens), self._graph.output_sizes["output"]), np.float32)
+        keys = {chunk: tokens[chunk.rows].tobytes() for chunk in conditions}
+        new = [chunk for chunk in conditions if keys[chunk] not in self._emotions]
         # A condition that runs apart borrows the slot that its dialogue then overwrites.
-        for batch in (conditions, chunks):
+        for batch in (new, chunks):
             for chunk, outputs in self._graph.run(batch, tokens, states):
-                output[chunk.start : chunk.start + chunk.length] = outputs["output"]
+                output[chunk.rows] = outputs["output"]
         if not np.isfinite(output).all():  # the next part would round it to integers, and hide it
             raise ValueError(f"{self.manifest.model}'s output is not finite")
+        for chunk, key in keys.items():
+            if key in self._emotions:
+                output[chunk.rows] = self._emotions[key]
+            elif (tokens[chunk.rows, ROLE] == SENTENCE).all() and len(self._emotions) < MAX_EMOTIONS:
+                self._emotions[key] = output[chunk.rows].copy()
         return output
 
     def predict(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from affect_server.step import Knob
 
 GREEDY_BELOW = 1e-4
+GREEDY_DOUBT = 0.5  # at this temperature, a drafter's odds for its best token tell how often that is the model's best
 _MIXERS = [(np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))]
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
@@ -21,7 +22,25 @@ def sample(logits: NDArray[np.float32], knobs: Sequence[float], seed: int, reply
         logits[reply] = np.where(said > 0, said / penalty, said * penalty)
     if banned:
         logits[banned] = -np.inf
-    return draw(logits, knobs, seed, len(reply))
+    if knobs[Knob.TEMPERATURE] < GREEDY_BELOW:
+        return _best(logits)
+    runners, speeds = _race(logits, knobs, seed, len(reply))
+    return int(runners[speeds.argmax()])
+
+
+def guess(
+    logits: NDArray[np.float32], knobs: Sequence[float], seed: int, index: int, tokens: NDArray[np.intp]
+) -> tuple[int, float]:
+    """From a drafter's logits for `tokens`: the reply's token number `index`, and about how likely that is right.
+
+    The wider its lead in the race, the less the drafter's errors matter.
+    """
+    if knobs[Knob.TEMPERATURE] < GREEDY_BELOW:
+        runners, speeds = tokens, _weights(logits, GREEDY_DOUBT).astype(np.float64)
+    else:
+        runners, speeds = _race(logits, knobs, seed, index, tokens)
+    winner = speeds.argmax()
+    return int(runners[winner]), float(speeds[winner] / speeds.sum())
 
 
 def log_probability(logits: NDArray[np.float32], tokens: list[int]) -> float:
@@ -35,26 +54,33 @@ def log_probability(logits: NDArray[np.float32], tokens: list[int]) -> float:
     return total
 
 
-def draw(
-    logits: NDArray[np.float32], knobs: Sequence[float], seed: int, index: int, tokens: NDArray[np.intp] | None = None
-) -> int:
-    """Draw the reply's token number `index`. The logits are those of `tokens`, or of the whole vocabulary.
-
-    Each candidate runs a race against its own exponential noise, which depends on the seed, the index and the token
-    alone. So batching cannot change the winner, and a drafter with nearly the right odds usually names it.
-    """
+def _best(logits: NDArray[np.float32]) -> int:
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         raise ValueError("the model's output is not finite")
-    if knobs[Knob.TEMPERATURE] < GREEDY_BELOW:
-        return best if tokens is None else int(tokens[best])
-    logits -= logits[best]
-    logits *= np.float32(1 / knobs[Knob.TEMPERATURE])
+    return best
+
+
+def _weights(logits: NDArray[np.float32], temperature: float) -> NDArray[np.float32]:
+    """In place. The greatest is 1."""
+    logits -= logits[_best(logits)]
+    logits *= np.float32(1 / temperature)
     with np.errstate(under="ignore"):
-        weights = np.exp(logits, out=logits)
+        return np.exp(logits, out=logits)
+
+
+def _race(
+    logits: NDArray[np.float32], knobs: Sequence[float], seed: int, index: int, tokens: NDArray[np.intp] | None = None
+) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """The candidates for token number `index` and their speeds; the fastest is the draw.
+
+    Each runs against its own exponential noise, which depends on the seed, the index and the token alone. So batching
+    cannot change the winner, and a drafter with nearly the right odds usually names it.
+    """
+    weights = _weights(logits, knobs[Knob.TEMPERATURE])
     kept = _candidates(weights, int(knobs[Knob.TOP_K]), knobs[Knob.TOP_P])
     runners = kept if tokens is None else tokens[kept]
-    return int(runners[(weights[kept] / _noise(seed, index, runners)).argmax()])
+    return runners, weights[kept] / _noise(seed, index, runners)
 
 
 def _noise(seed: int, index: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:

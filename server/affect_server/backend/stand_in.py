@@ -23,13 +23,19 @@ class TritonPythonModel:
         if BACKENDS.get(kind) != backend:
             raise ValueError(f"the {backend} backend cannot load a version in {kind}")
         self._model = StatelessModel(folder, thread_count)
+        self._heartbeat: tuple[bytes, list[Any]] = b"", []
         if self._model.manifest.format == "onnx":
             settle(thread_count)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Triton's dynamic batcher brings requests whose rows have one shape."""
         inputs = [request.inputs()[0].as_numpy() for request in requests]
-        outputs = np.split(
-            self._model.run(np.concatenate(inputs)), np.cumsum([len(rows) for rows in inputs[:-1]], dtype=int)
-        )
+        # A heartbeat's input never changes. Reading all the weights for it each second would slow the other models.
+        if len(requests) == 1 and json.loads(requests[0].parameters()).get("heartbeat"):
+            if self._heartbeat[0] != inputs[0].tobytes():
+                self._heartbeat = inputs[0].tobytes(), [self._model.run(inputs[0])]
+            outputs = self._heartbeat[1]
+        else:
+            ends = np.cumsum([len(rows) for rows in inputs[:-1]], dtype=int)
+            outputs = np.split(self._model.run(np.concatenate(inputs)), ends)
         return [triton.InferenceResponse([triton.Tensor("output", output)]) for output in outputs]

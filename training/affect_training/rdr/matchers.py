@@ -26,15 +26,24 @@ class Matcher(nn.Module):
         self.score = nn.Linear(state_size, 1)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.scores(tokens[:, :-1], tokens[:, -1:]).view(-1, 1)
+        """The rows of one call share a context, which is read once."""
+        contexts, owners = torch.unique(tokens[:, :-1].long(), dim=0, return_inverse=True)
+        return self._scores([each[owners] for each in self.read_turns(contexts)], tokens[:, -1:]).view(-1, 1)
 
     def scores(self, turns: Tensor, replies: Tensor) -> Tensor:
         """[B, T, L] and [B, K, L] give [B, K]."""
+        return self._scores(self.read_turns(turns), replies)
+
+    def _scores(self, turns: list[Tensor], replies: Tensor) -> Tensor:
         features = self.match(turns, replies)  # [B * K * T, features]
-        states, _ = self.accumulate(features.view(-1, turns.shape[1], features.shape[1]).float())
+        states, _ = self.accumulate(features.view(-1, turns[0].shape[1], features.shape[1]).float())
         return self.score(states[:, -1]).view(-1, replies.shape[1])
 
-    def match(self, turns: Tensor, replies: Tensor) -> Tensor:
+    def read_turns(self, turns: Tensor) -> list[Tensor]:
+        """All that does not depend on the reply, each [B, T, L, ...]."""
+        raise NotImplementedError
+
+    def match(self, turns: list[Tensor], replies: Tensor) -> Tensor:
         raise NotImplementedError
 
     def embed(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,15 +63,17 @@ class Smn(Matcher):
             nn.Conv2d(2, 8, 3), nn.MaxPool2d(3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * side**2, 50), nn.Tanh()
         )
 
-    def match(self, turns: Tensor, replies: Tensor) -> Tensor:
-        words, mask = self.embed(torch.cat([turns, replies], 1))
-        states = self.read(self.project(words).flatten(0, 1).float())[0].view(*words.shape[:3], SIZE) * mask
-        count = turns.shape[1]
-        images = [
-            4 * _pairs(words[:, :count], words[:, count:]),
-            _pairs(self.bilinear(states[:, :count]), states[:, count:]) / SIZE,
-        ]
-        return self.distil(_stacked(images))
+    def read_turns(self, turns: Tensor) -> list[Tensor]:
+        words, states = self._read(turns)
+        return [words, self.bilinear(states)]
+
+    def match(self, turns: list[Tensor], replies: Tensor) -> Tensor:
+        words, states = self._read(replies)
+        return self.distil(_stacked([4 * _pairs(turns[0], words), _pairs(turns[1], states) / SIZE]))
+
+    def _read(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        words, mask = self.embed(tokens)
+        return words, self.read(self.project(words).flatten(0, 1).float())[0].view(*words.shape[:3], SIZE) * mask
 
 
 class Attentive(nn.Module):
@@ -107,19 +118,23 @@ class Msn(Matcher):
         weights = torch.stack(hops, 2) @ self.hop_weights
         return weights * (weights.sigmoid() >= SELECT_ABOVE)
 
-    def match(self, turns: Tensor, replies: Tensor) -> Tensor:
-        (turn_words, turn_mask), (reply_words, reply_mask) = self.embed(turns), self.embed(replies)
-        u, r = self.project(turn_words) * turn_mask, self.project(reply_words) * reply_mask
-        u = u * self.select(u, turn_mask)[..., None, None]
-        images = [_pairs(self.bilinear[0](u), r) / SIZE, 4 * _pairs(turn_words, reply_words)]
+    def read_turns(self, turns: Tensor) -> list[Tensor]:
+        words, mask = self.embed(turns)
+        u = self.project(words) * mask
+        u = u * self.select(u, mask)[..., None, None]
+        within = self.within(u, u, mask) * mask
+        return [words, mask, u, self.bilinear[0](u), self.bilinear[1](within), _unit(within)]
+
+    def match(self, turns: list[Tensor], replies: Tensor) -> Tensor:
+        turn_words, turn_mask, u, mapped, within_mapped, within_unit = turns
+        reply_words, reply_mask = self.embed(replies)
+        r = self.project(reply_words) * reply_mask
+        within = self.within(r, r, reply_mask) * reply_mask
+        images = [_pairs(mapped, r) / SIZE, 4 * _pairs(turn_words, reply_words)]
+        images += [_pairs(within_mapped, within) / SIZE, _pairs(within_unit, _unit(within))]
         u, r, turn_mask, reply_mask = u[:, None], r[:, :, None], turn_mask[:, None], reply_mask[:, :, None]
-        views = [
-            (self.within(u, u, turn_mask), self.within(r, r, reply_mask)),
-            (self.across(u, r, reply_mask), self.across(r, u, turn_mask)),
-        ]
-        for bilinear, (left, right) in zip(self.bilinear[1:], views, strict=True):
-            left, right = left * turn_mask, right * reply_mask
-            images += [bilinear(left) @ right.transpose(3, 4) / SIZE, _unit(left) @ _unit(right).transpose(3, 4)]
+        left, right = self.across(u, r, reply_mask) * turn_mask, self.across(r, u, turn_mask) * reply_mask
+        images += [self.bilinear[2](left) @ right.transpose(3, 4) / SIZE, _unit(left) @ _unit(right).transpose(3, 4)]
         return self.distil(_stacked(images))
 
 
