@@ -32,8 +32,13 @@ protos: install
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock
 
-bench: install $(PEER)/openvino_model.xml
+bench: .venv/peers $(PEER)/openvino_model.xml
 	$(BIN)/affectserve bench
+
+# llama.cpp is built here, for this processor.
+.venv/peers: .venv/installed
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/pip install --constraint requirements.lock --no-binary llama-cpp-python --editable '.[peers]'
+	touch $@
 
 drill: install
 	$(BIN)/pytest tests/test_accounts.py

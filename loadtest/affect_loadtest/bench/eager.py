@@ -32,13 +32,13 @@ from affect_training.rdr import component
 class EagerFlow:
     def __init__(self, root: Path, checkpoints: Path) -> None:
         torch.set_grad_enabled(False)
-        self._repository, self._runner = Repository(root), asyncio.Runner()
+        self._repository, self.runner = Repository(root), asyncio.Runner()
         loaded = [component.load(path.parent) for path in checkpoints.glob(f"*/{component.ComponentConfig.FILE}")]
         self._models = {".".join(filter(None, (own.model, own.architecture))): model for model, own in loaded}
-        self._client = self._runner.run(self._open())
+        self.client = self.runner.run(self._open())
 
     def play(self, work: Round) -> float:
-        return self._runner.run(work.run(self._client))
+        return self.runner.run(work.run(self.client))
 
     async def _open(self) -> AsyncClient:
         """A client whose calls go straight to the service's methods."""
