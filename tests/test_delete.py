@@ -31,6 +31,12 @@ def test_words_and_sentences_in_several_scripts():
     assert sentences("यह अच्छा है। वह नहीं।") == ["यह अच्छा है।", "वह नहीं।"]
 
 
+def test_chinese_is_taken_by_words_and_gets_no_stray_space(encoder):
+    assert words("服务太差了详见http://a.cn/x真失望") == ["服务", "太差", "了", "详见", "http://a.cn/x", "真", "失望"]
+    assert delete(encoder, "今天的电影很无聊", {"无聊": 5}).remainder == "今天的电影很\t"
+    assert vetting.recased(Sentence("电影很无聊", encoder), "电影 很 精彩") == "电影很精彩"
+
+
 def test_a_long_sentence_is_halved_and_loses_no_word():
     text = "one two three, four five six seven eight nine ten eleven twelve"
     pieces = sentences(text, lambda piece: len(piece) < 25)

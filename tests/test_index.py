@@ -8,7 +8,7 @@ import tiny
 from affect_server.backend.stateless import StatelessModel
 from affect_server.cli import main
 from affect_server.errors import AffectError
-from affect_server.rdr import bank
+from affect_server.rdr import bank, indexing
 from affect_server.rdr.inputs import InputEncoder, padded
 from affect_server.rdr.polarity import Polarity
 from affect_server.repository import Repository, StatelessManifest
@@ -94,3 +94,12 @@ def test_a_clustered_index_gives_back_a_row_with_its_vector_for_the_trial(monkey
     bank.write_bank(tmp_path, entries, vectors, [0] * 2000, bank.BankManifest(2000, 1, ""))
     entry, vector = bank.Bank(tmp_path).any_row()
     assert vector @ vectors[int(entry.text)] > 0.99
+
+
+def test_chinese_that_a_program_has_spaced_out_is_joined_again(tmp_path):
+    for given, expected in {
+        "我 今天 很 高兴 ok": "我今天很高兴ok",
+        "我 今 年 才 刚 刚 2 4 岁 了 啊 呀 … …": "我今年才刚刚24岁了啊呀……",
+    }.items():
+        (tmp_path / "replies.txt").write_text(given, encoding="utf-8")
+        assert [entry.text for entry in indexing.read_replies(tmp_path / "replies.txt")[0]] == [expected]

@@ -145,6 +145,12 @@ async def test_overload_is_refused_and_cancelled_calls_free_their_places(settled
         assert all(response.satisfied for response in responses)
 
 
+def test_the_callers_candidates_come_back_ranked(client):
+    candidates = ["The train was there.", "The train was there.", "The soup was there."]
+    assert client.retrieve("Tell me about the soup.", candidates=candidates, ranker="encoder").ranking == [2, 0]
+    assert client.retrieve("Tell me about the soup.").ranking == []
+
+
 def test_the_commands(service, capsys):
     server = "--server", service.address
     tiny.run("classify", "The soup was great.", "The soup was awful.", *server)
@@ -154,19 +160,3 @@ def test_the_commands(service, capsys):
     assert (response["source_id"], response["rewritten"], response["polarity"]) == ("r-soup", True, "POLARITY_NEGATIVE")
     tiny.run("rewrite", "The soup was awful.", "--polarity", "positive", "--max-tokens", 1, *server)
     assert tuple(capsys.readouterr()) == ("The soup was awful.\n", "note: this is not positive\n")
-
-
-def test_evaluate_scores_the_flow(service, components, labeller, tmp_path, capsys):
-    labels = tmp_path / "labels.csv"
-    labels.write_text("Sentence,Polarity\n" + "".join(f"{t},{p.title()}\n" for row in REWRITES for p, t in row.items()))
-    judges = "--polarity-judge", labeller, "--relevance-judge", components / "roberta"
-    data = "--data", components / "dialogues.jsonl", "--labels", labels, "--count", 20
-    tiny.run(
-        "evaluate", "--tests", "classify", "rank", "rewrite", "strategies", *data, *judges, "--server", service.address
-    )
-    report = json.loads(capsys.readouterr().out)
-    assert report["classify"][str(labels)]["macro_f1"] == 1
-    assert min(report["rank"][name]["rate"] for name in ("encoder", "smn", "msn", "bm25")) > 0.3
-    assert report["rewrite"]["opposite"]["words_kept_when_satisfied"] > 0.7
-    assert report["rewrite"]["opposite"]["polarity"]["rate"] == 0  # this judge knows no polarity
-    assert [report["strategies"][name]["satisfied"] for name in ("rewrite", "rerank", "base")] == [1, 0, 0]

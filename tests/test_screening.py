@@ -110,5 +110,5 @@ def test_evaluate_holds_the_screener_against_its_teacher(service, components, ca
     data = "--texts", components / "insults.txt", "--data", components / "dialogues.jsonl"
     tiny.run("evaluate", "--tests", "screen", *data, "--teacher", components / "teacher", "--server", service.address)
     report = json.loads(capsys.readouterr().out)["screen"]
-    assert report["caught_of_abuse"]["rate"] > 0.9
-    assert report["blocked_of_negative_replies"]["rate"] == 0
+    assert report["caught_of_abuse"]["value"] > 0.9
+    assert report["blocked_of_negative_replies"]["value"] == 0

@@ -149,3 +149,25 @@ def test_health_and_reflection(service):
         for name in ("", "affect.v1.AffectService"):
             response = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=name))
             assert response.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_control_strength_scales_the_ecc_layer(client):
+    def texts(**options):
+        return [client.generate("hi", emotion=name, seed=1, **options).text for name in ("joy", "sadness", "surprise")]
+
+    assert len(set(texts(control_strength=0))) == 1
+    assert texts(control_strength=1) == texts()
+    assert len(set(texts())) > 1
+    for wrong in (-0.1, 2.1, float("nan")):
+        with pytest.raises(grpc.RpcError, match="control_strength must be from 0 to 2"):
+            texts(control_strength=wrong)
+
+
+def test_an_emotion_can_be_named_but_not_twice(service, client):
+    with grpc.insecure_channel(service.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        call, request = AffectServiceStub(channel).Generate, pb.GenerateRequest(context=["hi"], emotion_name=" Joy")
+        request.sampling.seed = 4
+        assert call(request).text == client.generate("hi", emotion="joy", seed=4).text
+        request.emotion = pb.EMOTION_JOY
+        with pytest.raises(grpc.RpcError, match="not both"):
+            call(request)

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,7 +12,6 @@ from affect_training.adversaries import Adversaries
 from affect_training.classifier import EmotionClassifier
 from affect_training.eccrg import Batch, Eccrg
 from affect_training.emotions import CLASSES, GOEMOTIONS
-from affect_training.generation_scoring import loops, works_in
 from affect_training.rdr.annotator import LocalDiscriminator
 from affect_training.rdr.labels import read_goemotions_polarities
 from tiny_rdr import REWRITES
@@ -94,27 +91,6 @@ def test_training_never_overwrites_another_run(inputs, language_model, capsys):
     assert main(["train", "language-model", "--steps=1", *flags]) == 1
     assert "choose another --out" in capsys.readouterr().err
     assert (language_model / checkpoints.LANGUAGE_MODEL).read_bytes() == before
-
-
-def test_evaluate_sees_that_the_tiny_model_learnt_its_emotions(service, inputs, labeller, tmp_path, capsys):
-    data = "--data", inputs / "dialogues.jsonl", "--judge", labeller, "--server", service.address
-    tiny.run("evaluate", *data, "--count", 70, "--out", tmp_path / "replies.jsonl")
-    report = json.loads(capsys.readouterr().out)
-    rows = [json.loads(line) for line in (tmp_path / "replies.jsonl").read_text().splitlines()]
-    assert report["emotion"]["rate"] == round(sum(row["judged"] == row["emotion"] for row in rows[:70]) / 70, 3)
-    assert report["emotion"]["rate"] > 0.4  # chance is 1 in 7
-    assert [len(row["content"].split()) for row in rows[70:]] == [3] * 70
-
-
-def test_a_phrase_counts_only_as_whole_words_in_a_longer_reply():
-    assert works_in("a red car", "I saw A red car!")
-    assert not works_in("a red car", "A red car!")
-    assert not works_in("a red car", "I saw a red carpet")
-
-
-def test_a_loop_needs_three_rounds():
-    assert loops("lol lol lol lol lol")
-    assert not loops("I like it, I like it a lot")
 
 
 def test_emphasis_goes_to_the_first_token_that_shows_the_emotion():

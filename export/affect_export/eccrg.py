@@ -61,7 +61,7 @@ def _write(
         def logits(batch: Sequence[Example]) -> torch.Tensor:
             return model(batch_of(batch, torch.device("cpu")))
 
-        samples = calibration_examples(encoder, model.gpt2.wpe.num_embeddings)
+        samples = calibration_examples(encoder, model.gpt2.wpe.num_embeddings, parity_data)
         longest = max(samples, key=lambda example: len(example.prompt.context))  # alone, or all would be padded to it
         with watching(model, [model.ecc.qkv, *(block.attn.c_attn for block in (*model.lm_a, *model.lm_b))]) as spreads:
             logits([longest])

@@ -32,7 +32,10 @@ class ExportSettings:
     format: Format | None = flag("of the stateless models (default: that of their versions, or onnx)", None)
     models: tuple[str, ...] = flag(f"which to add, of {', '.join(MODELS)} (default: all that the checkpoint has)", ())
     only_missing: bool = flag("add only the models that have no version yet", False)
-    parity_data: Path | None = flag("dialogue file for the parity gate (default: built-in dialogues)", None)
+    parity_data: Path | None = flag("dialogues to calibrate int8 and to gate on (default: built-in English ones)", None)
+    replies: Path | None = flag(
+        "file for a retriever to index (default: its last version's, or the starter bank)", None
+    )
 
 
 @torch.no_grad()
@@ -83,6 +86,7 @@ def _stage(
     folder = staging.add(model)
     parity = stage_stateless(source, folder, kind, precision, settings.parity_data)
     if model == "retriever":  # a new encoder takes over the replies that are being served
-        entries = read_entries(previous) if previous else list(indexing.read_replies(STARTER_BANK)[0])
-        indexing.fill(folder, entries, staging, [f"{previous or STARTER_BANK}, row {at}" for at in range(len(entries))])
+        source = settings.replies or previous or STARTER_BANK
+        entries = read_entries(source) if source.is_dir() else list(indexing.read_replies(source)[0])
+        indexing.fill(folder, entries, staging, [f"{source}, row {at}" for at in range(len(entries))])
     return parity

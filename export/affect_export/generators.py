@@ -27,7 +27,7 @@ def stage_generator(source: Path, folder: Path, precision: Precision, parity_dat
     encoder, gpt2 = component.prompt_encoder(config), model.base.transformer
     targets = TARGETS[config.model]
     with watching(model, [block.attn.c_attn for block in gpt2.h]) as spreads:
-        for example in _examples(calibration_dialogues(), encoder, targets):
+        for example in _examples(calibration_dialogues(parity_data), encoder, targets):
             model([example])  # alone, so that no padding is measured
     graph = LayerBuilder(folder / "model.onnx", precision, spreads)
     graphs.generator(graph, model)

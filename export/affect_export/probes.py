@@ -14,16 +14,23 @@ MAX_GATE_COUNT = 512
 MAX_GATE_CONTEXT = 256
 
 
-def calibration_dialogues() -> list[Dialogue]:
-    return read_dialogues(PROBES)[:CALIBRATION_COUNT]
+def calibration_dialogues(data: Path | None) -> list[Dialogue]:
+    """The built-in ones stay, since a few of the user's may not show all that a model will meet."""
+    return [*(_split(data)[0] if data else ()), *_split(PROBES)[0]]
 
 
 def gate_dialogues(data: Path | None) -> list[Dialogue]:
-    return read_dialogues(data)[:MAX_GATE_COUNT] if data else read_dialogues(PROBES)[CALIBRATION_COUNT:]
+    return _split(data or PROBES)[1][:MAX_GATE_COUNT]
 
 
-def calibration_examples(encoder: PromptEncoder, max_positions: int) -> list[Example]:
-    return _examples(calibration_dialogues(), encoder, max_positions - MAX_REPLY_TOKENS)
+def _split(path: Path) -> tuple[list[Dialogue], list[Dialogue]]:
+    dialogues = read_dialogues(path)
+    count = CALIBRATION_COUNT if path == PROBES else min(CALIBRATION_COUNT, len(dialogues) // 2)
+    return dialogues[:count], dialogues[count:]
+
+
+def calibration_examples(encoder: PromptEncoder, max_positions: int, data: Path | None) -> list[Example]:
+    return _examples(calibration_dialogues(data), encoder, max_positions - MAX_REPLY_TOKENS)
 
 
 def gate_examples(encoder: PromptEncoder, max_positions: int, data: Path | None) -> list[Example]:

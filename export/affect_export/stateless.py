@@ -60,9 +60,9 @@ def stage_stateless(
 ) -> dict[str, float]:
     model, config = component.load(source)
     inputs = InputEncoder(load_tokenizer(config.base_model, config.revision))
-    precision = precision if kind == "onnx" and config.model in INT8_LIMITS else "fp32"
-    samples = _rows(config.model, inputs, calibration_dialogues(), model)
-    if kind == "torchscript" or config.model == "matcher":
+    precision = "fp32" if (traced := kind == "torchscript" or config.architecture) else precision
+    samples = _rows(config.model, inputs, calibration_dialogues(parity_data), model)
+    if traced:
         _trace(model, torch.from_numpy(samples[:2]), folder, kind)
     else:
         with watching(model, [layer.attention.self.value for layer in model.base.encoder.layer]) as spreads:
@@ -108,7 +108,7 @@ def _trace(model: Any, sample: torch.Tensor, folder: Path, kind: Format) -> None
             torch.jit.trace(model, sample).save(str(folder / "model.pt"))
         else:
             names = {"input_names": ["tokens"], "output_names": ["output"]}
-            axes = {"tokens": {0: "rows"}, "output": {0: "rows"}}
+            axes = {"tokens": {0: "rows"} | ({1: "width"} if sample.ndim == 2 else {}), "output": {0: "rows"}}
             torch.onnx.export(model, (sample,), folder / "model.onnx", dynamo=False, dynamic_axes=axes, **names)  # type: ignore[arg-type]
 
 

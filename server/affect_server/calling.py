@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,10 +28,7 @@ class PinSettings(CallSettings):
 
     @property
     def model_versions(self) -> dict[str, int]:
-        pairs = [each.partition("=")[::2] for each in self.pin]
-        if not all(number.isdecimal() for _, number in pairs):
-            raise AffectError(f"--pin takes MODEL=VERSION, such as ecc_layer=2; got {' '.join(self.pin)}")
-        return {model: int(number) for model, number in pairs}
+        return parse_pins(self.pin)
 
     def options(self, kind: type) -> Any:
         """These settings as the client's options of that kind."""
@@ -48,6 +45,13 @@ class SamplingSettings(PinSettings):
     min_tokens: int | None = flag("the reply cannot end sooner (default: 1)", None)
     max_tokens: int | None = flag("the reply is cut here (default: the server's limit)", None)
     stop: tuple[str, ...] = flag("strings that end the reply", ())
+
+
+def parse_pins(pins: Sequence[str]) -> dict[str, int]:
+    pairs = [each.partition("=")[::2] for each in pins]
+    if not all(number.isdecimal() for _, number in pairs):
+        raise AffectError(f"--pin takes MODEL=VERSION, such as ecc_layer=2; got {' '.join(pins)}")
+    return {model: int(number) for model, number in pairs}
 
 
 def as_json(message: Message) -> str:

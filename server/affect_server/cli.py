@@ -3,7 +3,8 @@
 import argparse
 import importlib
 import sys
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from affect_server.errors import AffectError
 from affect_server.flags import parse_flags
@@ -44,6 +45,25 @@ COMMANDS: Commands = {
         )
     },
     "train": {
+        "generate": Command(
+            "all stages, from your dialogues to a version of ECCRG",
+            "affect_training.own_data",
+            "OwnDataSettings",
+            "train_generate",
+        ),
+        "retrieve": Command(
+            "all stages, from your dialogues to versions of the retrieval flow",
+            "affect_training.own_data",
+            "OwnDataSettings",
+            "train_retrieve",
+        ),
+        "base": Command(
+            "an untrained GPT-2 for a language that has none",
+            "affect_training.new_base",
+            "BaseSettings",
+            "make_base",
+            "train",
+        ),
         "classifier": Command(
             "an emotion labeller or judge",
             "affect_training.classifier",
@@ -112,7 +132,11 @@ COMMANDS: Commands = {
         ),
     },
     "evaluate": Command(
-        "score a running service's replies", "affect_training.evaluate", "EvaluateSettings", "evaluate", "train"
+        "score a service or a checkpoint, or compare two",
+        "affect_training.evaluation.command",
+        "EvaluateSettings",
+        "evaluate",
+        "train",
     ),
     "export": Command(
         "add model versions from a checkpoint", "affect_export.export", "ExportSettings", "export", "train,cpu"
@@ -134,7 +158,8 @@ COMMANDS: Commands = {
 
 def main(arguments: list[str] | None = None) -> int:
     try:
-        _run("affectserve", COMMANDS, sys.argv[1:] if arguments is None else arguments)
+        function, settings = parse(sys.argv[1:] if arguments is None else arguments)
+        function(settings)
     except (AffectError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -143,15 +168,17 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
-def _run(program: str, target: Command | Commands, arguments: list[str]) -> None:
+def parse(
+    arguments: list[str], program: str = "affectserve", target: Command | Commands = COMMANDS
+) -> tuple[Callable[[Any], None], Any]:
+    """A command's function, and the settings to call it with."""
     if isinstance(target, dict):
         parser = argparse.ArgumentParser(program, epilog="Each flag has a variable: --top-p is AFFECTSERVE_TOP_P.")
         choices = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
         for name, command in target.items():
             choices.add_parser(name, help=command.summary if isinstance(command, Command) else " | ".join(command))
         name = parser.parse_args(arguments[:1]).command
-        _run(f"{program} {name}", target[name], arguments[1:])
-        return
+        return parse(arguments[1:], f"{program} {name}", target[name])
     try:
         module = importlib.import_module(target.module)
     except ModuleNotFoundError as error:
@@ -159,4 +186,4 @@ def _run(program: str, target: Command | Commands, arguments: list[str]) -> None
             f"`{program}` needs {error.name}; in the checkout, run pip install '.[{target.extra}]'"
         ) from error
     parser = argparse.ArgumentParser(program, description=target.summary)
-    getattr(module, target.function)(parse_flags(parser, getattr(module, target.settings), arguments))
+    return getattr(module, target.function), parse_flags(parser, getattr(module, target.settings), arguments)

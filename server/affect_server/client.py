@@ -39,7 +39,8 @@ class RewriteOptions(SamplingOptions, total=False):
 
 
 class Options(RewriteOptions, total=False):
-    emotion: Emotion | None
+    emotion: Emotion | str | None  # or any other that the served model was trained with
+    control_strength: float | None
     content: str | None
     require_content: bool | None
 
@@ -59,6 +60,8 @@ def request_fields(context: str | Sequence[str], options: Options | RetrieveOpti
 def _fields(options: Mapping[str, Any]) -> dict[str, Any]:
     """Keyword arguments for any request message. A lone string is a list of one."""
     fields = {name: value for name, value in options.items() if value is not None}
+    if "emotion" in fields and f"EMOTION_{fields['emotion']}".upper() not in pb.Emotion.DESCRIPTOR.values_by_name:
+        fields["emotion_name"] = fields.pop("emotion")
     for name, value in fields.items():
         if name in ("context", "candidates", "stop", "texts") and isinstance(value, str):
             fields[name] = [value]

@@ -1,12 +1,17 @@
 """`affectserve models`: list, publish, canary and rollback, through a running service."""
 
 import contextlib
+import dataclasses
+import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from affect.v1 import admin_service_pb2 as pb
+from affect_server import cli
+from affect_server.access import Access
 from affect_server.calling import CallSettings, as_json, explaining_failures
 from affect_server.client import AdminClient
 from affect_server.errors import AffectError
@@ -35,6 +40,9 @@ class PublishSettings(AdminSettings):
     )
     version: int | None = flag("without DIR: a version that the repository has (default: its newest)", None, low=1)
     force: bool = flag("skip the quality probe", False)
+    gate: str | None = flag(
+        "flags for `affectserve evaluate`; the version must not do worse than the serving one", None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +62,11 @@ def publish(settings: PublishSettings) -> None:
         raise AffectError("give DIR or --version, not both")
     model = "ecc_layer" if settings.model == ENSEMBLE else settings.model  # the service finds its partners
     with _admin(settings) as admin:
-        stored = [each.version for each in admin.list_models().versions if each.model == model]
+        gate = _gate(settings) if settings.gate else None
+        listed = [each for each in admin.list_models().versions if each.model == model]
+        if gate and any(each.state == pb.VERSION_STATE_CANARY for each in listed):
+            raise AffectError(f"--gate would end the canary of {model}; publish that or roll it back first")
+        stored = [each.version for each in listed]
         if not stored:
             raise AffectError(f"the service at {settings.server} does not serve {model}")
         if settings.dir:
@@ -63,6 +75,13 @@ def publish(settings: PublishSettings) -> None:
             )
         else:
             versions = {model: settings.version or stored[-1]}
+        if gate:
+            admin.publish(versions, 0.0, settings.force)  # a canary that gets only the calls that pin it
+            try:
+                gate(versions)
+            except BaseException:
+                admin.roll_back(model)
+                raise
         share = settings.share if isinstance(settings, CanarySettings) else None
         _print(admin.publish(versions, share, settings.force), settings)
 
@@ -70,6 +89,22 @@ def publish(settings: PublishSettings) -> None:
 def rollback(settings: RollbackSettings) -> None:
     with _admin(settings) as admin:
         _print(admin.roll_back(settings.model or ""), settings)
+
+
+def _gate(settings: PublishSettings) -> Callable[[Versions], None]:
+    """Parses the flags now, so that a wrong one changes nothing."""
+    evaluate, flags = cli.parse(["evaluate", *shlex.split(settings.gate or "")])
+    if not flags.uses("ecc_layer" if settings.model == ENSEMBLE else settings.model):
+        raise AffectError(f"--gate needs --tests that use {settings.model}")
+    same = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Access)}
+
+    def gate(versions: Versions) -> None:
+        pins = tuple(f"{model}={number}" for model, number in versions.items())
+        sides = {"server": settings.server, "baseline_server": settings.server, "pin": pins}
+        with contextlib.redirect_stdout(sys.stderr):
+            evaluate(dataclasses.replace(flags, no_worse=True, **same, **sides))
+
+    return gate
 
 
 @contextlib.contextmanager

@@ -37,6 +37,7 @@ class Request:
     sampling: Sampling
     require_content: bool = False
     dropped_turn_count: int = 0
+    control_strength: float = 1.0
 
 
 class Reply:

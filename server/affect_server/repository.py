@@ -71,7 +71,7 @@ class StatelessManifest(Record):
     fingerprint: str  # equal for versions that give the same outputs
     format: Format
     precision: str
-    architecture: str = ""  # of a matcher
+    architecture: str = ""  # of a matcher, or of a discriminator that is no BERT
     parity: dict[str, float] = dataclasses.field(default_factory=dict)
     language: str = ""  # of a screener, as a BCP 47 tag
 

@@ -74,9 +74,11 @@ class AffectService(pb_grpc.AffectServiceServicer):
             flow = Retrieval(ranking, self._rewriter(models), self._settings)
             with telemetry.stage("validate"):
                 query = await reading(request.candidates[:MAX_BATCH], lambda: validation.retrieve_query(request, flow))
-            answer = await flow.retrieve(query)
+            answer, ranked = await flow.retrieve(query)
+        own = list(query.candidates)
         response = pb.RetrieveResponse(
             flagged=answer is None,
+            ranking=[own.index(each.text) for each in ranked if own],
             model_versions=_versions(models) | ranking.matcher_version(query.ranker),
             seed=query.sampling.seed,
             dropped_turn_count=len(request.context) - len(query.context),

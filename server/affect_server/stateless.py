@@ -66,8 +66,9 @@ class PinnedStateless(PinnedModel):
             sender.cancel()
 
     async def _ping(self, version: Version) -> None:
-        if self._failed or self.lost_at or time.monotonic() - self._answered_at > HEARTBEAT_S / 4:
-            self._checked(await self._triton.infer(version, {"tokens": self.sample()}, heartbeat=True), 1)
+        in_doubt = self._failed or self.lost_at is not None  # then the model itself must run
+        if in_doubt or time.monotonic() - self._answered_at > HEARTBEAT_S / 4:
+            self._checked(await self._triton.infer(version, {"tokens": self.sample()}, heartbeat=not in_doubt), 1)
 
     async def _send_all(self) -> None:
         try:

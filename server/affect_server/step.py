@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_DRAFTS = 4
+STRENGTH_STEPS = 1000
 
 
 class Field(enum.IntEnum):
@@ -33,11 +34,12 @@ class Field(enum.IntEnum):
     MIN_TOKENS = 6  # a reply shorter than this cannot end
     SEED = 7
     DRAFTS_WANTED = 8
-    MAX_DIALOGUE = 9  # the sender's limits, which size the cache's slots
-    MAX_CONDITION = 10
-    STATUS = 11  # this and the rest are results
-    SAMPLED_COUNT = 12
-    PROPOSED_COUNT = 13
+    EXTRA_CONTROL = 9  # the control strength less 1, in `STRENGTH_STEPS`
+    MAX_DIALOGUE = 10  # the sender's limits, which size the cache's slots
+    MAX_CONDITION = 11
+    STATUS = 12  # this and the rest are results
+    SAMPLED_COUNT = 13
+    PROPOSED_COUNT = 14
 
 
 class Knob(enum.IntEnum):

@@ -56,7 +56,7 @@ def read_text(path: Path) -> str:
 
 def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each line's place and value."""
-    for place, line in _lines(path):
+    for place, line in text_lines(path):
         try:
             yield place, json.loads(_trimmed(line))
         except (ValueError, RecursionError) as error:
@@ -69,7 +69,7 @@ def read_table(path: Path, columns: Columns) -> Iterator[Row]:
     rows: Iterable[tuple[str, Mapping[str, Any]]]
     match suffix_of(path):
         case ".txt":
-            rows = ((place, {required: line}) for place, line in _lines(path))
+            rows = ((place, {required: line}) for place, line in text_lines(path))
         case ".csv" | ".tsv":
             rows = _delimited(path, columns)
         case ".jsonl":
@@ -88,7 +88,7 @@ def read_table(path: Path, columns: Columns) -> Iterator[Row]:
         raise AffectError(f"{path} has no rows")
 
 
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
+def text_lines(path: Path) -> Iterator[tuple[str, str]]:
     return ((f"{path}, line {at}", line) for at, line in enumerate(read_text(path).split("\n"), 1) if _trimmed(line))
 
 

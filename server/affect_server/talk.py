@@ -21,7 +21,8 @@ CHAT_HELP = (
 
 @dataclass(frozen=True, kw_only=True)
 class TalkSettings(SamplingSettings):
-    emotion: Emotion | None = flag("the emotion to show", None)
+    emotion: str | None = flag(f"the emotion to show; the shipped ones are {', '.join(EMOTIONS)}", None)
+    control_strength: float | None = flag("from 0, which ignores emotion and content, to 2 (default: 1)", None)
     content: str | None = flag("a phrase to work into the reply", None)
     require_content: bool = flag("guarantee that the reply holds the content", False)
 
@@ -45,13 +46,15 @@ def chat(settings: TalkSettings) -> None:
         while (line := input("> " if interactive else "").strip()) != "/quit":
             command, _, argument = line.partition(" ")
             argument = argument.strip()
-            if command == "/emotion" and (not argument or argument.lower() in EMOTIONS):
-                settings = dataclasses.replace(settings, emotion=typing.cast(Emotion, argument.lower()) or None)
-            elif command == "/emotion":
-                print(
-                    f"the emotion must be one of {', '.join(EMOTIONS)}, or nothing to let the model choose",
-                    file=sys.stderr,
-                )
+            if command == "/emotion":
+                try:  # the server knows which there are
+                    with explaining_failures(settings.server):
+                        client.generate(
+                            "Hi", emotion=argument or None, max_tokens=1, model_versions=settings.model_versions
+                        )
+                    settings = dataclasses.replace(settings, emotion=argument or None)
+                except AffectError as error:
+                    print(f"error: {error}", file=sys.stderr)
             elif command == "/content":
                 settings = dataclasses.replace(settings, content=argument)
             elif command == "/reset":

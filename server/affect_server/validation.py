@@ -10,6 +10,7 @@ from affect_server.prompt import MAX_CHARACTERS_PER_TOKEN, PromptEncoder
 from affect_server.reply import Request, Sampling
 from affect_server.scheduler import Limits
 
+MAX_STRENGTH = 2
 MAX_STOP_COUNT = 8
 MAX_STOP_CHARACTERS = 64
 
@@ -18,6 +19,14 @@ def validate(message: pb.GenerateRequest | pb.StreamGenerateRequest, encoder: Pr
     """Raises `InvalidRequestError`, naming the field, its limit and the value. It never quotes the user's text."""
     sampling = validate_sampling(message.sampling, limits)
     emotion = enum_name("emotion", pb.Emotion, message.emotion, encoder.emotions)
+    if message.emotion_name:
+        if emotion:
+            raise InvalidRequestError("give emotion or emotion_name, not both")
+        if (emotion := " ".join(message.emotion_name.lower().split())) not in encoder.emotions:
+            raise InvalidRequestError(f"emotion_name must be one of {', '.join(encoder.emotions)}; got another")
+    strength = message.control_strength if message.HasField("control_strength") else 1.0
+    if not 0 <= strength <= MAX_STRENGTH:
+        raise InvalidRequestError(f"control_strength must be from 0 to {MAX_STRENGTH}; got {strength:.7g}")
     turns = _turns(message.context, encoder, limits.max_prompt_tokens)
     content = _tokens("content", message.content, encoder, limits.max_output_tokens)
     if message.require_content and not content:
@@ -28,9 +37,8 @@ def validate(message: pb.GenerateRequest | pb.StreamGenerateRequest, encoder: Pr
         raise InvalidRequestError(
             f"required content must fit in sampling.max_tokens, {sampling.max_tokens}; got {len(content)} tokens"
         )
-    return Request(
-        encoder.prompt(turns, content, emotion), sampling, message.require_content, len(message.context) - len(turns)
-    )
+    dropped_count = len(message.context) - len(turns)
+    return Request(encoder.prompt(turns, content, emotion), sampling, message.require_content, dropped_count, strength)
 
 
 def _turns(context: Sequence[str], encoder: PromptEncoder, max_tokens: int) -> list[tuple[int, ...]]:

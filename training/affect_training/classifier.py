@@ -1,4 +1,4 @@
-"""Train an emotion classifier on GoEmotions. One labels the training replies; another, on another base, judges.
+"""Train an emotion classifier. One labels the training replies; another, on another base, judges.
 
 affectserve train classifier --data goemotions/train.tsv --validation goemotions/dev.tsv --out runs/labeller
 """
@@ -18,7 +18,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Batc
 
 from affect_server.errors import AffectError
 from affect_server.flags import flag
-from affect_training.corpora import read_goemotions
+from affect_training.corpora import read_goemotions, read_turns
 from affect_training.emotions import CLASSES, GOEMOTIONS, class_of
 from affect_training.loop import DEVICE, RunSettings, autocast, fit, length_batches
 
@@ -27,7 +27,8 @@ MAX_TOKENS = 96
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifierSettings(RunSettings):
-    data: Path = flag("GoEmotions' train.tsv")
+    data: Path | None = flag("GoEmotions' train.tsv, for the seven shipped emotions", None)
+    labels: tuple[Path, ...] = flag("dialogue files or tables whose texts have emotions of your own", ())
     validation: Path | None = flag("GoEmotions' dev.tsv, to report accuracy on", None)
     base_model: str = flag("encoder to start from", "sentence-transformers/all-MiniLM-L12-v2")
     steps: int = flag("optimiser steps", 1200, low=1)
@@ -36,13 +37,14 @@ class ClassifierSettings(RunSettings):
 
 
 class EmotionClassifier:
-    """Gives a text's probability for each of `CLASSES`."""
+    """Gives a text's probability for each of its `classes`."""
 
     def __init__(self, source: str | Path, **config: Any) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(source)
         self.model = AutoModelForSequenceClassification.from_pretrained(
             source, attn_implementation="eager", **config
         ).to(DEVICE)
+        self.classes: list[str] = [name for _, name in sorted(self.model.config.id2label.items())]
 
     @classmethod
     def load(cls, folder: Path) -> "EmotionClassifier":
@@ -59,7 +61,7 @@ class EmotionClassifier:
     def probabilities(self, texts: Sequence[str]) -> Tensor:
         """[texts, classes]"""
         order = torch.tensor([len(text) for text in texts]).argsort()
-        result = torch.empty(len(texts), len(CLASSES))
+        result = torch.empty(len(texts), len(self.classes))
         with autocast():
             for batch in tqdm(order.split(128), desc="classifying", mininterval=5, delay=5):
                 result[batch] = self.model(**self.encode([texts[at] for at in batch])).logits.float().softmax(-1).cpu()
@@ -67,12 +69,20 @@ class EmotionClassifier:
 
 
 def train_classifier(settings: ClassifierSettings) -> None:
-    rows = _read(settings.data)
+    rows = _read(settings.data) if settings.data else []
+    rows += [
+        (t.text, {t.emotion}) for path in settings.labels for turns in read_turns(path) for t in turns if t.emotion
+    ]
+    classes = list(
+        dict.fromkeys([*(CLASSES if settings.data else ()), *sorted({n for _, names in rows for n in names})])
+    )
+    if len(classes) < 2:
+        raise AffectError(f"--data or --labels must show at least 2 emotions; they have {len(classes)}")
     validation = _read(settings.validation) if settings.validation else []
     torch.manual_seed(settings.seed)
     classifier = EmotionClassifier(
         settings.base_model,
-        id2label=dict(enumerate(CLASSES)),
+        id2label=dict(enumerate(classes)),
         attention_probs_dropout_prob=0.0,
         hidden_dropout_prob=0.0,
     )
@@ -86,9 +96,7 @@ def train_classifier(settings: ClassifierSettings) -> None:
     batches = length_batches(drawn, lambda row: len(row[0]), settings.batch_size, settings.steps, settings.seed)
 
     def losses(step: int) -> dict[str, Tensor]:
-        targets = torch.tensor(
-            [[(at in labels) / len(labels) for at in range(len(CLASSES))] for _, labels in batches[step]]
-        )
+        targets = torch.tensor([[(name in labels) / len(labels) for name in classes] for _, labels in batches[step]])
         logits = model(**classifier.encode([text for text, _ in batches[step]])).logits
         return {"total": functional.cross_entropy(logits, targets.to(DEVICE))}
 
@@ -98,9 +106,12 @@ def train_classifier(settings: ClassifierSettings) -> None:
     model.save_pretrained(settings.out)
     if validation:
         predicted = classifier.probabilities([text for text, _ in validation]).argmax(-1).tolist()
-        right = sum(guess in labels for guess, (_, labels) in zip(predicted, validation, strict=True))
+        right = sum(classes[guess] in labels for guess, (_, labels) in zip(predicted, validation, strict=True))
         print(f"accuracy on {len(validation)} validation texts: {right / len(validation):.3f}")
 
 
-def _read(path: Path) -> list[tuple[str, set[int]]]:
-    return [(text, {class_of(label) for label in labels}) for text, labels in read_goemotions(path, len(GOEMOTIONS))]
+def _read(path: Path) -> list[tuple[str, set[str]]]:
+    return [
+        (text, {CLASSES[class_of(label)] for label in labels})
+        for text, labels in read_goemotions(path, len(GOEMOTIONS))
+    ]

@@ -1,34 +1,73 @@
-"""Readers for dialogue files and GoEmotions. Any file may be gzip'ed."""
+"""Dialogues and labelled texts, cleaned for training and evaluation."""
 
 import csv
 import hashlib
 import io
-import json
-import re
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
+import regex
+
 from affect_server.errors import AffectError
-from affect_server.tables import json_lines, read_text, suffix_of
+from affect_server.rdr.inputs import MAX_TEXT_TOKENS
+from affect_server.rdr.words import joiner
+from affect_server.tables import read_text
+from affect_training.dialogue_files import Turn, read_any, tabbed_lines
 
 Dialogue = tuple[str, ...]
 Half = Literal["tune", "report"]
+_START = regex.compile(rf"(?:\s*+(?>[a-zA-Z]{{1,4}}|\S)){{0,{MAX_TEXT_TOKENS - 16}}}")
 
 
-def read_dialogues(path: Path) -> list[Dialogue]:
-    """Dialogues of two or more turns, with white space folded and blank turns left out."""
-    suffix = suffix_of(path)
-    if suffix not in _READERS:
-        raise AffectError(f"{path}: a dialogue file must end in {', '.join(_READERS)}, with or without .gz")
-    try:
-        cleaned = [tuple(" ".join(t.split()) for t in turns if t.strip()) for turns in _READERS[suffix](path)]
-    except ValueError as error:
-        raise AffectError(f"{path}: {error}") from error
-    dialogues = [turns for turns in cleaned if len(turns) >= 2]
+def read_turns(path: Path) -> list[tuple[Turn, ...]]:
+    """Dialogues of one turn or more, with white space folded, blank turns left out, and labels in lower case."""
+    dialogues = [[turn for turn in turns if turn.text.strip()] for turns in read_any(path)]
+    clean = _cleaner(turn.text for turns in dialogues for turn in turns)
+    cleaned = [
+        tuple(Turn(clean(text), _label(emotion), _label(polarity), place) for text, emotion, polarity, place in turns)
+        for turns in dialogues
+        if turns
+    ]
+    if not cleaned:
+        raise AffectError(f"{path} holds no dialogue")
+    return cleaned
+
+
+def read_dialogues(path: Path, least_turns: int = 2) -> list[Dialogue]:
+    dialogues = [tuple(turn.text for turn in turns) for turns in read_turns(path) if len(turns) >= least_turns]
     if not dialogues:
         raise AffectError(f"{path} holds no dialogue of two or more turns")
     return dialogues
+
+
+def read_candidates(path: Path) -> list[tuple[Dialogue, dict[str, bool]]]:
+    """From a file like the Douban corpus's test set: each context that has a right reply, with its candidates."""
+    lines = list(tabbed_lines(path))
+    clean, found = _cleaner(text for _, turns in lines for text in turns), []
+    for context, group in itertools.groupby(lines, lambda line: line[1][:-1]):
+        marks = {clean(turns[-1]): bool(right) for right, turns in sorted(group, key=lambda line: bool(line[0]))}
+        if any(marks.values()):
+            found.append((tuple(clean(turn) for turn in context if turn.strip()), marks))
+    if not found:
+        raise AffectError(f"{path} needs a line for each candidate: 1 or 0, the context's turns and it, between tabs")
+    return found
+
+
+def clipped(text: str) -> str:
+    """As much of the text's start as a request is all but sure to take."""
+    match = _START.match(text)
+    return match[0] if match else text
+
+
+def _cleaner(texts: Iterable[str]) -> Callable[[str], str]:
+    join = joiner(texts)
+    return lambda text: join(" ".join(text.split()))
+
+
+def _label(text: str) -> str:
+    return " ".join(text.lower().split())
 
 
 def half_of(dialogues: Sequence[Dialogue], half: Half) -> list[Dialogue]:
@@ -48,38 +87,3 @@ def read_goemotions(path: Path, label_count: int) -> list[tuple[str, list[int]]]
     if not rows:
         raise AffectError(f"{path} is empty")
     return rows
-
-
-def _json_lines(path: Path) -> Iterator[list[str]]:
-    for place, record in json_lines(path):
-        match record:
-            case {"utterances": list(turns)} if all(isinstance(turn, str) for turn in turns):
-                yield turns
-            case _:
-                raise AffectError(f'{place} needs "utterances", a list of strings')
-
-
-def _topical_chat(path: Path) -> Iterator[list[str]]:
-    try:
-        yield from (
-            [turn["message"].strip() for turn in chat["content"]] for chat in json.loads(read_text(path)).values()
-        )
-    except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError('expected Topical-Chat\'s form, {id: {"content": [{"message": ...}]}}') from error
-
-
-def _synthetic_persona_chat(path: Path) -> Iterator[list[str]]:
-    column = "Best Generated Conversation"
-    rows = csv.DictReader(io.StringIO(read_text(path)))
-    if column not in (rows.fieldnames or ()):
-        raise ValueError(f'expected Synthetic-Persona-Chat\'s form, comma-separated with a column "{column}"')
-    for row in rows:
-        # Turns with unfilled placeholders, such as [user 1's name], would teach the model to write them.
-        yield [turn for turn in re.findall(r"^\s*User \d: (.*)$", row[column] or "", re.MULTILINE) if "[" not in turn]
-
-
-_READERS: dict[str, Callable[[Path], Iterator[list[str]]]] = {
-    ".jsonl": _json_lines,
-    ".json": _topical_chat,
-    ".csv": _synthetic_persona_chat,
-}

@@ -16,11 +16,13 @@ from affect_server.flags import flag
 from affect_server.prompt import Column, PromptEncoder, Role
 from affect_training import checkpoint
 from affect_training.adversaries import Adversaries
+from affect_training.classifier import EmotionClassifier
+from affect_training.corpora import read_turns
 from affect_training.drafting import keep_states
 from affect_training.eccrg import Eccrg
-from affect_training.emotions import SENTENCES
+from affect_training.emotions import sentences_of
 from affect_training.emphasis import Emphasis, emotion_evidence
-from affect_training.examples import Example, batch_of, confident_pools, draw_examples, label, usable_pairs
+from affect_training.examples import Example, batch_of, draw_examples, label, pools_of, usable_pairs
 from affect_training.language_model import DialogueSettings, lower_frozen_precision
 from affect_training.loop import DEVICE, autocast, fit, length_batches
 
@@ -28,7 +30,8 @@ from affect_training.loop import DEVICE, autocast, fit, length_batches
 @dataclass(frozen=True, kw_only=True)
 class EccLayerSettings(DialogueSettings):
     language_model: Path = flag("checkpoint from stage 1")
-    labeller: Path = flag("emotion classifier that labels the replies")
+    labeller: Path | None = flag("emotion classifier that labels the replies (default: the data's own labels)", None)
+    emotions: tuple[str, ...] = flag("NAME, or NAME=a sentence that describes it (default: every label)", ())
     split: int | None = flag("blocks in LM_A (default: a quarter of them)", None, low=1)
     max_pairs: int = flag("most replies to label and draw from", 135_000, low=1)
     min_confidence: float = flag("least probability at which a label is used", 0.7, low=0, high=1)
@@ -49,9 +52,17 @@ class EccLayerSettings(DialogueSettings):
 
 def train_ecc_layer(settings: EccLayerSettings) -> None:
     config = checkpoint.CheckpointConfig.load(settings.language_model)
+    own = (
+        {}
+        if settings.labeller
+        else {t.text: t.emotion for path in settings.data for ts in read_turns(path) for t in ts[1:] if t.emotion}
+    )
+    names = EmotionClassifier.load(settings.labeller).classes if settings.labeller else sorted(set(own.values()))
+    if not (emotions := sentences_of(names, settings.emotions)):
+        raise AffectError("--data gives no reply an emotion; label some, or give a --labeller")
     config = dataclasses.replace(
         config,
-        emotions=SENTENCES,
+        emotions=emotions,
         shortlist_size=0,
         training=config.training | {"ecc_layer": checkpoint.record_of(settings)},
     )
@@ -63,15 +74,15 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
     )
     if config.split >= blocks:
         raise AffectError(f"--split must be below the model's {blocks} blocks; got {config.split}")
-    examples, evidence = _examples(settings, encoder, gpt2.config.vocab_size)
+    examples, evidence = _examples(settings, own, encoder, gpt2.config.vocab_size)
     emphasis = Emphasis(evidence, settings.emotion_emphasis, settings.content_emphasis, encoder.separator)
     batches = length_batches(
         examples, lambda example: len(example.prompt.context), settings.batch_size, settings.steps, settings.seed
     )
 
     torch.manual_seed(settings.seed)
-    model = Eccrg(gpt2, config.split, config.ecc_inner_size, len(SENTENCES))
-    adversaries = Adversaries(model.size, len(SENTENCES))
+    model = Eccrg(gpt2, config.split, config.ecc_inner_size, len(emotions))
+    adversaries = Adversaries(model.size, len(emotions))
     lower_frozen_precision(model, gpt2)
     both = nn.ModuleDict({"model": model, "adversaries": adversaries}).to(DEVICE)
     _measure_states(model, examples[:256])
@@ -114,7 +125,9 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
     config.save(settings.out)
 
 
-def _examples(settings: EccLayerSettings, encoder: PromptEncoder, vocabulary_size: int) -> tuple[list[Example], Tensor]:
+def _examples(
+    settings: EccLayerSettings, own_labels: dict[str, str], encoder: PromptEncoder, vocabulary_size: int
+) -> tuple[list[Example], Tensor]:
     """The run's examples, and each token's evidence for each emotion."""
     rng = random.Random(settings.seed)
     pairs = [
@@ -124,9 +137,14 @@ def _examples(settings: EccLayerSettings, encoder: PromptEncoder, vocabulary_siz
     ]
     if not pairs:
         raise AffectError("--data has no reply of a usable length, from 4 words to 160 characters")
-    probabilities = label([pair[-1] for pair in pairs], settings.labeller)
-    pools = confident_pools(pairs, probabilities, encoder.emotions, settings.min_confidence)
-    print(f"{len(pairs)} replies; confident labels:", ", ".join(f"{name} {len(pool)}" for name, pool in pools.items()))
+    texts = [pair[-1] for pair in pairs]
+    labels = (
+        label(texts, settings.labeller, settings.min_confidence)
+        if settings.labeller
+        else [own_labels.get(text, "") for text in texts]
+    )
+    pools = pools_of(pairs, labels, encoder.emotions)
+    print(f"{len(pairs)} replies; labels:", ", ".join(f"{name} {len(pool)}" for name, pool in pools.items()))
     examples = draw_examples(pairs, pools, encoder, settings.steps * settings.batch_size, settings.swapped_share, rng)
     replies = [[encoder.encode(pair[-1]) for pair in pool] for pool in pools.values()]
     return examples, emotion_evidence(replies, vocabulary_size).to(DEVICE)

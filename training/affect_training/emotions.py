@@ -1,4 +1,6 @@
-"""The seven emotions: the sentence that describes each, and the GoEmotions labels that count as it."""
+"""The shipped emotions: the sentence that describes each, and the GoEmotions labels that count as it."""
+
+from collections.abc import Iterable, Sequence
 
 SENTENCES = {
     "admiration": "I feel admiration.",
@@ -30,6 +32,13 @@ GOEMOTIONS = (
 
 OTHER = "other"
 CLASSES = [*GROUPS, OTHER]
+
+
+def sentences_of(names: Iterable[str], given: Sequence[str]) -> dict[str, str]:
+    """The emotions to train, with their sentences: those `given` as NAME or NAME=SENTENCE, or else all `names`."""
+    pairs = [each.partition("=")[::2] for each in given] or [(name, "") for name in names if name != OTHER]
+    named = {" ".join(name.lower().split()): sentence.strip() for name, sentence in pairs}
+    return {name: sentence or SENTENCES.get(name, f"I feel {name}.") for name, sentence in named.items()}
 
 
 def class_of(label_id: int) -> int:

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import regex
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from affect_server.errors import AffectError
 from affect_server.prompt import Prompt, PromptEncoder
+from affect_server.rdr.words import UNSPACED
 from affect_training.classifier import EmotionClassifier
 from affect_training.corpora import Dialogue
 from affect_training.eccrg import Batch
-from affect_training.emotions import CLASSES
 
 MAX_REPLY_CHARACTERS = 160
 MAX_REPLY_TOKENS = 48
@@ -50,13 +50,13 @@ def usable_pairs(dialogues: Sequence[Dialogue], limit: int, rng: random.Random) 
         turns[at].lower(): turns[max(at - 8, 0) : at + 1]
         for turns in dialogues
         for at in range(1, len(turns))
-        if len(turns[at].split()) >= MIN_REPLY_WORDS and len(turns[at]) <= MAX_REPLY_CHARACTERS
+        if len(turns[at]) <= MAX_REPLY_CHARACTERS and len(_words(turns[at])) >= MIN_REPLY_WORDS
     }
     return rng.sample(list(pairs.values()), min(limit, len(pairs)))
 
 
-def label(replies: Sequence[str], labeller: Path) -> Tensor:
-    """Class probabilities of `replies`, cached in the labeller's folder."""
+def label(replies: Sequence[str], labeller: Path, floor: float) -> list[str]:
+    """Each reply's likeliest emotion, or nothing if that is less likely than `floor`. Cached beside the labeller."""
     classifier = EmotionClassifier.load(labeller)
     digest = hashlib.sha256((labeller / "model.safetensors").read_bytes() + "\n".join(replies).encode()).hexdigest()
     path = labeller / "labels" / f"{digest[:16]}.safetensors"
@@ -64,22 +64,20 @@ def label(replies: Sequence[str], labeller: Path) -> Tensor:
         path.parent.mkdir(exist_ok=True)
         save_file({"probabilities": classifier.probabilities(replies)}, path.with_suffix(".tmp"))
         path.with_suffix(".tmp").replace(path)
-    return load_file(path)["probabilities"]
+    shares, places = load_file(path)["probabilities"].max(1)
+    return [
+        classifier.classes[at] * (share >= floor) for share, at in zip(shares.tolist(), places.tolist(), strict=True)
+    ]
 
 
-def confident_pools(
-    pairs: Sequence[Dialogue], probabilities: Tensor, emotions: Sequence[str], floor: float
-) -> dict[str, list[Dialogue]]:
-    """For each emotion, the pairs whose reply has it with a probability of at least `floor`."""
-    pools = {}
-    for emotion in emotions:
-        column = probabilities[:, CLASSES.index(emotion)]
-        sure = torch.nonzero((column >= floor) & (probabilities.argmax(1) == CLASSES.index(emotion)))[:, 0]
-        pools[emotion] = [pairs[at] for at in sure.tolist()]
-        if not pools[emotion]:
-            raise AffectError(
-                f"no reply shows {emotion} with a probability of {floor}; add data or lower --min-confidence"
-            )
+def pools_of(pairs: Sequence[Dialogue], labels: Sequence[str], emotions: Sequence[str]) -> dict[str, list[Dialogue]]:
+    """For each emotion, the pairs whose reply has it."""
+    pools = {name: [pair for pair, own in zip(pairs, labels, strict=True) if own == name] for name in emotions}
+    if empty := [name for name, pool in pools.items() if not pool]:
+        raise AffectError(
+            f"no reply of a usable length shows {empty[0]}; add data, leave it out with --emotions, "
+            "or lower a labeller's --min-confidence"
+        )
     return pools
 
 
@@ -110,11 +108,16 @@ def draw_examples(
     return examples
 
 
+def _words(text: str) -> list[str]:
+    """With their punctuation and the space before them. A Chinese character counts as one."""
+    return regex.findall(rf" ?(?:{UNSPACED}|(?:(?!{UNSPACED})\S)+)", text)
+
+
 def _phrase(text: str, rng: random.Random) -> str:
-    words = text.split()
+    words = _words(text)
     [length] = rng.choices(list(PHRASE_WORDS), list(PHRASE_WORDS.values()))
     length = min(length, len(words) - 2)
     # Of two draws, keep the one with the longer words: users ask for content, not for "of the".
     starts = [rng.randint(0, len(words) - length) for _ in range(2)]
     spans = [words[start : start + length] for start in starts]
-    return " ".join(max(spans, key=lambda span: max(len(word.strip(".,!?")) for word in span))).rstrip(".,!?;:")
+    return "".join(max(spans, key=lambda span: max(len(word.strip(" .,!?")) for word in span))).rstrip(".,!?;:")

@@ -35,13 +35,13 @@ class DialogueSettings(RunSettings):
     data: tuple[Path, ...] = flag("dialogue files")
     shares: tuple[float, ...] = flag("how much each file counts; by default, its number of turns", (), low=0)
 
-    def read(self) -> list[tuple[list[Dialogue], float]]:
+    def read(self, least_turns: int = 2) -> list[tuple[list[Dialogue], float]]:
         """Each file's dialogues and its share of the examples. Shares add up to 1."""
         if self.shares and (len(self.shares) != len(self.data) or not any(self.shares)):
             raise AffectError(
                 f"--shares needs a number for each of the {len(self.data)} files, not all 0; got {list(self.shares)}"
             )
-        corpora = [read_dialogues(path) for path in self.data]
+        corpora = [read_dialogues(path, least_turns) for path in self.data]
         shares = self.shares or [sum(map(len, dialogues)) for dialogues in corpora]
         return [(dialogues, share / sum(shares)) for dialogues, share in zip(corpora, shares, strict=True)]
 

@@ -31,6 +31,10 @@ class RunSettings:
     def __post_init__(self) -> None:
         self.out.mkdir(parents=True, exist_ok=True)  # now, so that a wrong path does not cost the preparation
 
+    def recipe(self) -> str:
+        """Equal for runs with the same settings and inputs."""
+        return json.dumps(dataclasses.asdict(self) | {"out": None}, default=_digest)
+
 
 def compute_dtype() -> torch.dtype:
     """bf16 where the hardware has it; emulated bf16 is slower than fp32."""
@@ -79,7 +83,7 @@ def fit(
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
     peaks = [group["lr"] for group in optimizer.param_groups]
     trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
-    recipe = json.dumps(dataclasses.asdict(settings) | {"out": None}, default=_digest)
+    recipe = settings.recipe()
     path, first = settings.out / "resume.pt", 0
     if path.exists():
         state = torch.load(path, map_location=DEVICE, weights_only=True)

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import random
+import signal
 import typing
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -57,19 +58,26 @@ def bench(settings: BenchSettings) -> None:
         settings, parts=settings.parts or typing.get_args(Part), peers=settings.peers or tuple(PEERS)
     )
     settings.out.mkdir(parents=True, exist_ok=True)
-    with local_service(settings.repository, *_limits(settings, 1)) as service:
-        run = _Run(settings)
-        asyncio.run(run.compare(service.address))
-    if "scaling" in settings.parts:
-        with local_service(settings.repository, *_limits(settings, GROWTH)) as service:
-            asyncio.run(run.scale(service.address))
-    if "footprint" in settings.parts:
-        run.results.footprint = measure_footprint([run.jobs(count) for count in settings.concurrency * 3], run.rng)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the service and the peers end too
+    with contextlib.ExitStack() as stack:
+        with local_service(settings.repository, *_limits(settings, 1)) as service:
+            run = _Run(settings)
+            stack.callback(_report, run.results, settings)  # also what a run that fails has measured
+            asyncio.run(run.compare(service.address))
+        if "scaling" in settings.parts:
+            with local_service(settings.repository, *_limits(settings, GROWTH)) as service:
+                asyncio.run(run.scale(service.address))
+        if "footprint" in settings.parts:
+            batches = [run.jobs(count) for count in settings.concurrency * 3]
+            run.results.footprint = measure_footprint(batches, run.rng, _limits(settings, 1))
+
+
+def _report(results: Results, settings: BenchSettings) -> None:
     # JSON has no infinity, so a trial that was given up has null.
-    figures = json.dumps(json.loads(json.dumps(vars(run.results)), parse_constant=lambda _: None))
+    figures = json.dumps(json.loads(json.dumps(vars(results)), parse_constant=lambda _: None))
     (settings.out / "bench.json").write_text(figures)
-    run.results.plot(settings.out)
-    print(figures if settings.json else run.results.markdown())
+    results.plot(settings.out)
+    print(figures if settings.json else results.markdown())
 
 
 def _limits(settings: BenchSettings, growth: int) -> list[str]:
@@ -119,7 +127,7 @@ class _Run:
                     f"{GROWTH}x {name}": size._replace(**{field: GROWTH * getattr(size, field)})
                     for name, field in zip(("context", "output", "clients"), Size._fields, strict=True)
                 }
-                self.results.scaling[f"{size.count} at once"] = {
+                self.results.scaling[f"{size.clients} at once"] = {
                     name: (await self._time({OURS: Service(client)}, own, Sampling.temperature, 1))[OURS]
                     for name, own in ({"As above": size} | grown).items()
                 }
@@ -131,7 +139,7 @@ class _Run:
         for part in (part for part in TEMPERATURES if part in settings.parts):
             for size in self._sizes:
                 times = await self._time(systems, size, TEMPERATURES[part], settings.rounds)
-                self.results.batches[f"{part}, {size.count} at once"] = times
+                self.results.batches[f"{part}, {size.clients} at once"] = times
         if "arrivals" in settings.parts:
             racing = {OURS: systems[OURS]}
             for peer in (peer for peer in settings.peers if issubclass(PEERS[peer], Continuous)):

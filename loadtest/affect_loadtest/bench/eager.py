@@ -34,7 +34,9 @@ class EagerFlow:
         torch.set_grad_enabled(False)
         self._repository, self.runner = Repository(root), asyncio.Runner()
         loaded = [component.load(path.parent) for path in checkpoints.glob(f"*/{component.ComponentConfig.FILE}")]
-        self._models = {".".join(filter(None, (own.model, own.architecture))): model for model, own in loaded}
+        self._models = {
+            f"matcher.{own.architecture}" if own.model == "matcher" else own.model: model for model, own in loaded
+        }
         self.client = self.runner.run(self._open())
 
     def play(self, work: Round) -> float:

@@ -21,7 +21,7 @@ from affect_server.repository import Repository
 REPLY_COUNT = 10_000
 
 
-def measure_footprint(batches: Sequence[Sequence[Job]], rng: random.Random) -> dict[str, float]:
+def measure_footprint(batches: Sequence[Sequence[Job]], rng: random.Random, limits: Sequence[str]) -> dict[str, float]:
     figures: dict[str, float] = {}
 
     @contextlib.contextmanager
@@ -34,9 +34,9 @@ def measure_footprint(batches: Sequence[Sequence[Job]], rng: random.Random) -> d
         root, replies = Path(folder) / "repository", Path(folder) / "replies.txt"
         with timed("export of all shipped weights"):
             _run("export", f"--repository={root}")
-        with local_service(root) as service:
+        with local_service(root, *limits) as service:
             figures["first start after it, s"] = service.start_s
-        with local_service(root) as service:
+        with local_service(root, *limits) as service:
             figures["a later start, s"] = service.start_s
             figures |= asyncio.run(_memory(Rig(service, Repository(root), rng, 1), batches))
         replies.write_text("".join(f"{sentence(rng)} That makes {at}.\n" for at in range(REPLY_COUNT)))

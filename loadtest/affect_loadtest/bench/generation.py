@@ -22,7 +22,7 @@ HALVINGS = 3  # which finds the rate to within 9%
 class Size(NamedTuple):
     prompt_tokens: int
     output_tokens: int
-    count: int
+    clients: int
 
 
 async def time_batches(
@@ -36,8 +36,8 @@ async def time_batches(
     """Each system's median ms until the last reply is done. In a round, all get the same new prompts, in turn."""
     times: dict[str, list[float]] = {name: [] for name in systems}
     racing = list(systems)
-    for _ in tqdm(range(1 + rounds), desc=f"{size.count} at once", leave=False, disable=None):
-        jobs = [Job.draw(rng, encoder, size.prompt_tokens, size.output_tokens) for _ in range(size.count)]
+    for _ in tqdm(range(1 + rounds), desc=f"{size.clients} at once", leave=False, disable=None):
+        jobs = [Job.draw(rng, encoder, size.prompt_tokens, size.output_tokens) for _ in range(size.clients)]
         for name in racing:
             times[name].append(1000 * max(await systems[name].play(Play(jobs, temperature))))
         bar = OUT_OF_THE_RACE * min((times[name][0] for name in racing if name != OURS), default=0)

@@ -10,7 +10,7 @@ Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 def write_gguf(name: str, revision: str | None, path: Path) -> None:
-    model: Any = GPT2LMHeadModel.from_pretrained(name, revision=revision)
+    model: Any = GPT2LMHeadModel.from_pretrained(name, revision=revision or "main")
     config, draft = model.config, path.with_suffix(".tmp")
     writer = gguf.GGUFWriter(draft, "gpt2")
     writer.add_block_count(config.n_layer)

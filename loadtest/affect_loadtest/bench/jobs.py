@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple, Protocol
 
+import grpc
+
 from affect_loadtest.prompts import text_of_length
 from affect_server.client import AsyncClient, Emotion
 from affect_server.errors import AffectError
@@ -80,6 +82,8 @@ class Service:
                     calls.create_task(call(at, job))
         except* TimeoutError:
             pass
+        except* (AffectError, grpc.aio.AioRpcError) as errors:
+            raise AffectError(f"a call failed: {errors.exceptions[0]}") from None
         return waits
 
 

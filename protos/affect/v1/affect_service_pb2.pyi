@@ -294,12 +294,18 @@ class GenerateRequest(_message.Message):
     REQUIRE_CONTENT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
+    EMOTION_NAME_FIELD_NUMBER: _builtins.int
+    CONTROL_STRENGTH_FIELD_NUMBER: _builtins.int
     emotion: Global___Emotion.ValueType
     """The emotion to show."""
     content: _builtins.str
     """A phrase to work into the reply, of at most as many tokens as the server's limit on max_tokens."""
     require_content: _builtins.bool
     """Guarantees that the reply holds content, which must then fit in max_tokens. Otherwise it is only likely."""
+    emotion_name: _builtins.str
+    """In place of emotion: any that the served model was trained with, by name, in any case."""
+    control_strength: _builtins.float
+    """Scales what the ECC-layer adds. From 0, the dialogue model alone, to 2. Default: 1, as it was trained."""
     @_builtins.property
     def context(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Required. The dialogue so far, oldest turn first, none blank. Old turns are dropped to fit the server's limit,
@@ -325,12 +331,16 @@ class GenerateRequest(_message.Message):
         require_content: _builtins.bool = ...,
         sampling: Global___Sampling | None = ...,
         model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        emotion_name: _builtins.str = ...,
+        control_strength: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "control_strength", b"control_strength", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "context", b"context", "emotion", b"emotion", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "content", b"content", "context", b"context", "control_strength", b"control_strength", "emotion", b"emotion", "emotion_name", b"emotion_name", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__control_strength: _TypeAlias = _typing.Literal["control_strength"]  # noqa: Y015
+    _WhichOneofArgType__control_strength: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__control_strength) -> _WhichOneofReturnType__control_strength | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
@@ -434,12 +444,18 @@ class StreamGenerateRequest(_message.Message):
     REQUIRE_CONTENT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
+    EMOTION_NAME_FIELD_NUMBER: _builtins.int
+    CONTROL_STRENGTH_FIELD_NUMBER: _builtins.int
     emotion: Global___Emotion.ValueType
     """The emotion to show."""
     content: _builtins.str
     """A phrase to work into the reply."""
     require_content: _builtins.bool
     """Guarantees that the reply holds content."""
+    emotion_name: _builtins.str
+    """In place of emotion: any that the served model was trained with."""
+    control_strength: _builtins.float
+    """Scales what the ECC-layer adds."""
     @_builtins.property
     def context(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Required. The dialogue so far, oldest turn first."""
@@ -461,12 +477,16 @@ class StreamGenerateRequest(_message.Message):
         require_content: _builtins.bool = ...,
         sampling: Global___Sampling | None = ...,
         model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        emotion_name: _builtins.str = ...,
+        control_strength: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "control_strength", b"control_strength", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "context", b"context", "emotion", b"emotion", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "content", b"content", "context", b"context", "control_strength", b"control_strength", "emotion", b"emotion", "emotion_name", b"emotion_name", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__control_strength: _TypeAlias = _typing.Literal["control_strength"]  # noqa: Y015
+    _WhichOneofArgType__control_strength: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__control_strength) -> _WhichOneofReturnType__control_strength | None: ...
 
 Global___StreamGenerateRequest: _TypeAlias = StreamGenerateRequest  # noqa: Y015
 
@@ -649,6 +669,7 @@ class RetrieveResponse(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     DROPPED_TURN_COUNT_FIELD_NUMBER: _builtins.int
     FLAGGED_FIELD_NUMBER: _builtins.int
+    RANKING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The reply."""
     source_text: _builtins.str
@@ -675,6 +696,10 @@ class RetrieveResponse(_message.Message):
     def model_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The version of each Triton model that the call could draw on, by model name."""
 
+    @_builtins.property
+    def ranking(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The caller's candidates, as places in that list, best first for the dialogue alone. A repeated one comes once."""
+
     def __init__(
         self,
         *,
@@ -689,10 +714,11 @@ class RetrieveResponse(_message.Message):
         seed: _builtins.int = ...,
         dropped_turn_count: _builtins.int = ...,
         flagged: _builtins.bool = ...,
+        ranking: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped_turn_count", b"dropped_turn_count", "flagged", b"flagged", "model_versions", b"model_versions", "polarity", b"polarity", "rewritten", b"rewritten", "satisfied", b"satisfied", "seed", b"seed", "skipped_count", b"skipped_count", "source_id", b"source_id", "source_text", b"source_text", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dropped_turn_count", b"dropped_turn_count", "flagged", b"flagged", "model_versions", b"model_versions", "polarity", b"polarity", "ranking", b"ranking", "rewritten", b"rewritten", "satisfied", b"satisfied", "seed", b"seed", "skipped_count", b"skipped_count", "source_id", b"source_id", "source_text", b"source_text", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

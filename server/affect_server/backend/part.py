@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from affect_server.backend.graph import CachedGraph, Chunk, Outputs
 from affect_server.backend.slots import SlotTable
 from affect_server.repository import Manifest
-from affect_server.step import MAX_DRAFTS, Field, Status
+from affect_server.step import MAX_DRAFTS, STRENGTH_STEPS, Field, Status
 
 TOKEN, ROLE, SENTENCE = 0, 2, 1  # as in `prompt`, which needs a tokenizer
 MAX_EMOTIONS = 256
@@ -40,7 +40,7 @@ class Part:
         self, sequences: NDArray[np.int64], tokens: NDArray[np.int32], states: NDArray[np.float32] | None
     ) -> NDArray[np.float32]:
         """A state for each token, from a part that is not the last. Sets `STATUS` in `sequences`."""
-        conditions, chunks, _ = self._plan(sequences, tokens)
+        conditions, chunks, owners = self._plan(sequences, tokens)
         output = np.zeros((len(tokens), self._graph.output_sizes["output"]), np.float32)
         keys = {chunk: tokens[chunk.rows].tobytes() for chunk in conditions}
         new = [chunk for chunk in conditions if keys[chunk] not in self._emotions]
@@ -48,6 +48,10 @@ class Part:
         for batch in (new, chunks):
             for chunk, outputs in self._graph.run(batch, tokens, states):
                 output[chunk.rows] = outputs["output"]
+        if states is not None and self.manifest.condition == "prefix":  # the ECC-layer, which adds to LM_A's states
+            for chunk in chunks:
+                if extra := sequences[owners[chunk.slot], Field.EXTRA_CONTROL] / STRENGTH_STEPS:
+                    output[chunk.rows] += extra * (output[chunk.rows] - states[chunk.rows, : output.shape[1]])
         if not np.isfinite(output).all():  # the next part would round it to integers, and hide it
             raise ValueError(f"{self.manifest.model}'s output is not finite")
         for chunk, key in keys.items():

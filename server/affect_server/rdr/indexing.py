@@ -15,6 +15,7 @@ from affect_server.errors import AffectError
 from affect_server.flags import environment_without_flags, flag
 from affect_server.rdr.bank import REPLIES, VECTORS, BankManifest, Entry, write_bank
 from affect_server.rdr.inputs import InputEncoder, Tokens, padded
+from affect_server.rdr.words import joiner
 from affect_server.repository import Repository
 from affect_server.staging import Staging, export_command, staged
 from affect_server.tables import Columns, read_table
@@ -67,14 +68,15 @@ def index(settings: IndexSettings) -> None:
 def read_replies(path: Path, columns: Columns = COLUMNS) -> tuple[dict[Entry, str], int]:
     """Each entry with its place in the file, and how many rows repeated an earlier reply and context."""
     first: dict[tuple[str, str], tuple[Entry, str]] = {}
-    count = 0
-    for place, cells in read_table(path, columns):
+    rows = list(read_table(path, columns))
+    join = joiner(row.cells["reply"] for row in rows)
+    for place, cells in rows:
+        cells |= {name: join(cells[name]) for name in ("reply", "context")}
         context = "\n".join(" ".join(turn.split()) for turn in cells["context"].split("\n") if turn.strip())
         first.setdefault(
             (" ".join(cells["reply"].split()), context), (Entry(cells["reply"], cells["id"], context), place)
         )
-        count += 1
-    return dict(first.values()), count - len(first)
+    return dict(first.values()), len(rows) - len(first)
 
 
 def fill(folder: Path, entries: Sequence[Entry], staging: Staging, places: Sequence[str]) -> None:

@@ -54,13 +54,13 @@ class Retrieval:
     settings: RetrievalSettings
     _flagged: set[Candidate] = field(default_factory=set)
 
-    async def retrieve(self, query: Query) -> Answer | None:
-        """None if the screener flags every candidate."""
+    async def retrieve(self, query: Query) -> tuple[Answer | None, list[Candidate]]:
+        """The answer, or None if the screener flags every candidate; and the candidates, best first."""
         ranked = await self.ranking.rank(query.context, query.turns, query.candidates, query.ranker)
         answer = await self._choose(ranked, query)
         passed_over = ranked[: ranked.index(answer.source)] if answer else ranked
         self.rewriter.screen.count("candidate", sum(each in self._flagged for each in passed_over))
-        return answer and answer._replace(skipped_count=len(passed_over))
+        return answer and answer._replace(skipped_count=len(passed_over)), ranked
 
     async def _choose(self, ranked: Sequence[Candidate], query: Query) -> Answer | None:
         if not (first := await self._clean(ranked, 1)):

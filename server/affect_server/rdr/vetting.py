@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 import regex
 
 from affect_server.rdr.delete import Sentence
-from affect_server.rdr.words import clauses, folded_words, is_literal, word_spans, words
+from affect_server.rdr.words import clauses, folded_words, is_literal, without_stray_spaces, word_spans, words
 
 MAX_NEW_WORDS = 3  # beyond those that take the place of others
 _ENCLOSING = regex.compile(r'(?<![:;=]-?[()]*)[\p{Ps}\p{Pe}"\u201c\u201d]')  # brackets and quotes, but no emoticon's
@@ -68,6 +68,8 @@ def is_faithful(sentence: Sentence, rewrite: str, affective: Collection[str] = (
 
 def recased(sentence: Sentence, rewrite: str) -> str:
     """The rewrite, with the source's spelling of the words that it kept, and the source's habit for the rest."""
+    if without_stray_spaces(sentence.source) == sentence.source:
+        rewrite = without_stray_spaces(rewrite)
     if sentence.shouted or sentence.source.islower():
         return rewrite.upper() if sentence.shouted else rewrite.lower()
     before, after, spans = sentence.words, words(rewrite), word_spans(rewrite)

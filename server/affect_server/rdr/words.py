@@ -1,18 +1,26 @@
-"""Words, clauses and sentences, by Unicode's rules and properties alone."""
+"""Words, clauses and sentences, by Unicode's rules and properties. Chinese words come from a dictionary."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
 import regex
+import rjieba
 
 Span = tuple[int, int]
 # What a rewrite must not touch: an address, a handle, a template's field, a tag, a number with its sign and currency.
+# An address takes in no Chinese, which has no space to end it.
 _LITERAL = (
-    r"\b[\w.+-]{1,64}(?:://|@|\.\p{L}{2,}/)\S*[\w/]|\b(?:[a-z\d-]{2,64}\.){1,4}[a-z]{2,4}\b|(?<!\S)@\w+|"
-    r"\{+[^{}\n]{0,64}\}+|</?\p{L}[^<>\n]{0,64}>|"
+    r"\b(?:[^\W\p{Han}]|[.+-]){1,64}(?:://|@|\.\p{LC}{2,}/)[^\s\p{Han}]*(?:[^\W\p{Han}]|/)|"
+    r"\b(?:[a-z\d-]{2,64}\.){1,4}[a-z]{2,4}\b|(?<!\S)@\w+|\{+[^{}\n]{0,64}\}+|</?\p{L}[^<>\n]{0,64}>|"
     r"(?:(?<!\S)[-+#])?\p{Sc}?\d+(?:[.,:/]\d+)*[\p{Sc}%\p{LC}]*"
 )
 # Emoji and emoticons count as words, since they carry affect.
-_WORD = regex.compile(rf"(?w){_LITERAL}|[:;=]-?[()]+|(?=\p{{Extended_Pictographic}})\X|[\p{{L}}\p{{N}}].*?\b")
+_WORD = regex.compile(
+    rf"(?w){_LITERAL}|[:;=]-?[()]+|(?=\p{{Extended_Pictographic}})\X|(?P<chinese>\p{{Han}}+)|[\p{{L}}\p{{N}}].*?\b"
+)
+UNSPACED = r"[\p{Han}\u3001-\u303f\uff01-\uff65]"  # Chinese characters and their punctuation
+BY_WORDS, BY_CHARACTERS = 0.3, 0.85  # shares of those that have a space after them; no writer has so many
+_STRAY = regex.compile(rf"(?<={UNSPACED}) | (?={UNSPACED})")
 # A stop after a short capitalised word, or before a small letter, marks an abbreviation.
 _SENTENCE_END = regex.compile(
     r"""\s*\n\s*
@@ -32,11 +40,28 @@ def is_literal(word: str) -> bool:
 
 
 def word_spans(text: str) -> list[Span]:
-    return [match.span() for match in _WORD.finditer(text)]
+    spans: list[Span] = []
+    for match in _WORD.finditer(text):
+        lengths = map(len, rjieba.cut(match[0])) if match["chinese"] else [len(match[0])]
+        spans += itertools.pairwise(itertools.accumulate(lengths, initial=match.start()))
+    return spans
 
 
 def words(text: str) -> list[str]:
-    return _WORD.findall(text)
+    return [text[start:end] for start, end in word_spans(text)]
+
+
+def without_stray_spaces(text: str) -> str:
+    return _STRAY.sub("", text)
+
+
+def joiner(texts: Iterable[str]) -> Callable[[str], str]:
+    """For a file with these texts. It removes the spaces that Chinese corpora put after each word or character."""
+    sample = "\n".join(itertools.islice(texts, 1000))
+    share = len(regex.findall(f"{UNSPACED} ", sample)) / max(len(regex.findall(UNSPACED, sample)), 1)
+    if share > BY_CHARACTERS:
+        return lambda text: regex.sub(r"(?<![a-zA-Z]) | (?![a-zA-Z])", "", text)
+    return without_stray_spaces if share > BY_WORDS else str
 
 
 def folded_words(text: str) -> list[str]:
@@ -56,13 +81,13 @@ def sentence_spans(text: str, fits: Callable[[str], bool] = lambda _: True) -> l
 
 
 def _pieces(text: str, start: int, end: int, fits: Callable[[str], bool]) -> Iterator[Span]:
-    found = list(_WORD.finditer(text, start, end))
-    if all(is_literal(match[0]) for match in found):
+    found = [(start + first, start + last) for first, last in word_spans(text[start:end])]
+    if all(is_literal(text[first:last]) for first, last in found):
         return
     if fits(text[start:end]):
         yield start, end
-    elif starts := [match.start() for match in found[1:]]:
-        cuts = [match.end() for match in _CLAUSE_END.finditer(text, found[0].end(), starts[-1])] or starts
+    elif starts := [first for first, _ in found[1:]]:
+        cuts = [match.end() for match in _CLAUSE_END.finditer(text, found[0][1], starts[-1])] or starts
         cut = min(cuts, key=lambda at: abs(2 * at - start - end))
         yield from _pieces(text, start, start + len(text[start:cut].rstrip()), fits)
         yield from _pieces(text, cut, end, fits)

@@ -25,6 +25,19 @@ SURE = 0.85  # surer sentences are no better: the surest are all thanks and love
 READ_FOR_EACH = 5  # sentences are labelled, for each one wanted of a polarity
 
 
+def draw_sentences(settings: DialogueSettings, prompts: PromptEncoder, count: int) -> list[str]:
+    """Up to `count` different sentences that a generator can take."""
+    rng, texts = random.Random(settings.seed), []
+    for dialogues, share in settings.read(least_turns=1):
+        turns, quota = [turn for turns in dialogues for turn in turns], round(share * count)
+        found = (turn[a:b] for turn in rng.sample(turns, min(quota, len(turns))) for a, b in sentence_spans(turn))
+        texts += [text for text in dict.fromkeys(found) if len(prompts.encode(text)) <= MAX_SENTENCE_TOKENS][:quota]
+    if not texts:
+        raise AffectError(f"--data has no sentence of at most {MAX_SENTENCE_TOKENS} tokens")
+    rng.shuffle(texts)
+    return texts
+
+
 class LocalDiscriminator:
     def __init__(self, folder: Path) -> None:
         self._model, config = component.load(folder, "discriminator")
@@ -46,21 +59,16 @@ class Annotator(LocalDiscriminator):
 
     def sentences(self, settings: DialogueSettings, wanted: Collection[Polarity], count: int) -> list[Labelled]:
         """For each wanted polarity, up to `count` sentences that surely have it."""
-        rng, texts = random.Random(settings.seed), []
-        for dialogues, share in settings.read():
-            turns = [turn for turns in dialogues for turn in turns]
-            quota = round(share * count * READ_FOR_EACH * len(wanted))
-            found = (turn[a:b] for turn in rng.sample(turns, min(quota, len(turns))) for a, b in sentence_spans(turn))
-            texts += [text for text in dict.fromkeys(found) if len(self._prompts.encode(text)) <= MAX_SENTENCE_TOKENS][
-                :quota
-            ]
-        rng.shuffle(texts)
-        shares = probabilities(self.logits(texts)) if texts else np.empty((0, len(Polarity)))
+        texts = draw_sentences(settings, self._prompts, count * READ_FOR_EACH * len(wanted))
+        shares = probabilities(self.logits(texts))
+        found = shares.argmax(1)
+        if Polarity.NEUTRAL in wanted and Polarity.NEUTRAL not in found:  # it learnt from two polarities alone
+            found[shares.max(1).argsort()[: len(texts) // READ_FOR_EACH + 1]] = Polarity.NEUTRAL
         chosen = [
             (texts[at], polarity)
             for polarity in wanted
             for at in (-shares[:, polarity].clip(max=SURE)).argsort(kind="stable")[:count]
-            if shares[at].argmax() == polarity
+            if found[at] == polarity
         ]
         if missing := set(wanted) - {polarity for _, polarity in chosen}:
             raise AffectError(f"the discriminator finds no {missing.pop().name.lower()} sentence in the dialogues")

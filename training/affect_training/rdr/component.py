@@ -24,9 +24,11 @@ from affect_training import checkpoint
 from affect_training.loop import DEVICE, Losses, RunSettings, fit
 from affect_training.rdr.encoders import ENCODERS, load_bert
 from affect_training.rdr.generator import Generator
+from affect_training.rdr.light_classifiers import LIGHT_CLASSIFIERS
 from affect_training.rdr.matchers import MATCHERS
 
 WEIGHTS = "weights.safetensors"
+OVER_EMBEDDINGS: dict[str, Any] = {"matcher": MATCHERS, "discriminator": LIGHT_CLASSIFIERS}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class ComponentConfig(Record):
     base_model: str
     revision: str | None
     lora_rank: int = 0  # 0 after full tuning, and for a matcher
-    architecture: str = ""  # of a matcher
+    architecture: str = ""  # of a matcher, or of a discriminator that is no BERT
     training: dict[str, Any] = dataclasses.field(default_factory=dict)  # the settings, for the record
     fillers: list[str] = dataclasses.field(default_factory=list)  # of a generator
     language: str = ""  # of a screener
@@ -64,16 +66,16 @@ def build(config: ComponentConfig, seed: int = 0) -> Any:
     torch.manual_seed(seed)
     model: Any
     match config.model:
-        case name if name in ENCODERS:
+        case name if config.architecture in OVER_EMBEDDINGS.get(name, ()):
+            embeddings = load_bert(config.base_model, config.revision).embeddings.word_embeddings.weight
+            model = OVER_EMBEDDINGS[name][config.architecture](embeddings.detach())
+        case name if name in ENCODERS and not config.architecture:
             model = ENCODERS[name](load_bert(config.base_model, config.revision))
             lora = LoraConfig(r=config.lora_rank, lora_alpha=2 * config.lora_rank, target_modules="all-linear")
             model.base = get_peft_model(model.base, lora) if config.lora_rank else model.base
         case "neutral_generator" | "affective_generator":
             model = Generator(checkpoint.load_base(config.base_model, config.revision))
             model.base = checkpoint.with_adapter(model.base, config.lora_rank) if config.lora_rank else model.base
-        case "matcher" if config.architecture in MATCHERS:
-            embeddings = load_bert(config.base_model, config.revision).embeddings.word_embeddings.weight
-            model = MATCHERS[config.architecture](embeddings.detach())
         case _:
             raise AffectError(f"this release knows no model {config.model} {config.architecture}")
     return model

@@ -7,6 +7,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -28,11 +29,12 @@ LABEL_SHARE = 0.2  # of a labelled text's target, beside the teacher's odds
 
 @dataclass(frozen=True, kw_only=True)
 class DiscriminatorSettings(component.ComponentSettings):
-    data: tuple[Path, ...] = flag("tables with the columns text and polarity", ())
+    data: tuple[Path, ...] = flag("dialogue files or tables whose texts have polarities", ())
     goemotions: tuple[Path, ...] = flag("GoEmotions files, as published", ())
     rewrites: tuple[Path, ...] = flag("tables with the columns positive, neutral and negative", ())
     teacher: Path | None = flag("checkpoint of a larger discriminator to learn from", None)
     unlabelled: tuple[Path, ...] = flag("dialogue files whose turns the teacher labels", ())
+    architecture: Literal["bert", "cnn", "bilstm"] = flag("the last two take only the base's word embeddings", "bert")
     base_model: str = flag("a BERT-family encoder", "distilbert/distilroberta-base")
     lora_rank: int = flag("rank of the adapters; 0 tunes every weight", 16, low=0)
     steps: int = flag("optimiser steps", 1500, low=1)
@@ -45,8 +47,10 @@ def train_discriminator(settings: DiscriminatorSettings) -> None:
     # A rare polarity counts more, by the square root of its rarity. A teacher's odds have that in them already.
     weights = (targets.sum(0).mean() / targets.sum(0).clamp(min=1)).sqrt().to(DEVICE)
     config = settings.config("discriminator", settings.lora_rank)
+    if settings.architecture != "bert":
+        config = settings.config("discriminator", architecture=settings.architecture)
     if settings.teacher:
-        turns = [turn for path in settings.unlabelled for dialogue in read_dialogues(path) for turn in dialogue]
+        turns = [turn for path in settings.unlabelled for dialogue in read_dialogues(path, 1) for turn in dialogue]
         texts += random.Random(settings.seed).sample(turns, min(len(turns), len(texts) // 2))
         taught = torch.from_numpy(LocalDiscriminator(settings.teacher).logits(texts)).softmax(1)
         taught[: len(targets)].lerp_(targets, LABEL_SHARE)

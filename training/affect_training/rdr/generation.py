@@ -6,6 +6,7 @@ affectserve train affective-generator --data dialogues.jsonl --discriminator run
 """
 
 import dataclasses
+import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,19 +19,21 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from affect_server.flags import flag
-from affect_server.prompt import PromptEncoder
+from affect_server.prompt import Prompt, PromptEncoder
 from affect_server.rdr.delete import DELETE_SHARE, Deletion, Sentence, rewrite_prompt
 from affect_server.rdr.polarity import Polarity
 from affect_server.rdr.vetting import is_faithful
+from affect_training.checkpoint import read_weights
 from affect_training.examples import Example
 from affect_training.language_model import DialogueSettings, lower_frozen_precision
 from affect_training.loop import DEVICE, autocast, length_batches
 from affect_training.rdr import component
-from affect_training.rdr.annotator import Annotator
+from affect_training.rdr.annotator import Annotator, draw_sentences
 from affect_training.rdr.labels import Rewrites, read_rewrites
 
 AFFECTIVE = (Polarity.POSITIVE, Polarity.NEGATIVE)
-Lesson = tuple[str, Polarity, str]  # what the generator reads, the target, and what it should write
+UNPROMPTED = 0.4  # the share of practice that has no prompt, as when the generator scores fluency
+Lesson = tuple[str | None, Polarity, str]  # what the generator reads, the target, and what it should write
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +56,12 @@ class NeutralSettings(GeneratorSettings):
     base_model: str = flag("a GPT-2", "distilbert/distilgpt2")
     lora_rank: int = flag("rank of the adapters; 0 tunes every weight", 8, low=0)
     steps: int = flag("optimiser steps", 450, low=1)
+    practice: int = flag("more lessons, on sentences of any polarity, for a base that is new to such text", 0, low=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AffectiveSettings(GeneratorSettings):
-    neutral_generator: Path = flag("checkpoint from stage 1")
+    neutral_generator: Path = flag("checkpoint from stage 1; with the same base and rank, training goes on from it")
     base_model: str = flag("a GPT-2", "openai-community/gpt2")
     lora_rank: int = flag("rank of the adapters; 0 tunes every weight", 16, low=0)
     steps: int = flag("optimiser steps", 1500, low=1)
@@ -68,11 +72,15 @@ def train_neutral_generator(settings: NeutralSettings) -> None:
     config, rewrites = settings.config("neutral_generator", settings.lora_rank), settings.read_rewrites()
     encoder, rng = component.prompt_encoder(config), random.Random(settings.seed)
     annotator = Annotator(settings.discriminator, encoder, settings.delete_share)
+    texts = [text for text, _ in annotator.sentences(settings, [Polarity.NEUTRAL], settings.sentences)]
+    more = draw_sentences(settings, encoder, settings.practice) if settings.practice else []
     lessons: list[Lesson] = []
-    for text, _ in annotator.sentences(settings, [Polarity.NEUTRAL], settings.sentences):
+    for at, text in enumerate([*texts, *itertools.islice(itertools.cycle(more), settings.practice)]):
         sentence = Sentence(text, encoder)
         places = rng.sample(range(len(sentence.words)), sentence.count(settings.delete_share))
-        lessons.append((sentence.without(set(places) - sentence.fixed), Polarity.NEUTRAL, sentence.text))
+        unprompted = at >= len(texts) and rng.random() < UNPROMPTED
+        given = None if unprompted else sentence.without(set(places) - sentence.fixed)
+        lessons.append((given, Polarity.NEUTRAL, sentence.text))
     sources = [(row[source], source) for row in rewrites for source in [rng.choice(AFFECTIVE)]]
     for row, deletion in zip(rewrites, annotator.delete(sources), strict=True):
         lessons += [(given, Polarity.NEUTRAL, row[Polarity.NEUTRAL]) for given in _both(deletion)]
@@ -100,7 +108,10 @@ def train_affective_generator(settings: AffectiveSettings) -> None:
         for row, deletion in zip(rewrites, annotator.delete([(row[source], source) for row in rewrites]), strict=True):
             inputs = *_both(deletion), row[source], *[row[Polarity.NEUTRAL]] * 2  # neutral input is the hardest
             lessons += [(given, target, row[target]) for given in inputs]
-    _train(lessons, encoder, config, settings)
+    alike = all(
+        getattr(neutral_config, name) == getattr(config, name) for name in ("base_model", "revision", "lora_rank")
+    )
+    _train(lessons, encoder, config, settings, settings.neutral_generator if alike else None)
 
 
 def _both(deletion: Deletion) -> tuple[str, str]:
@@ -130,16 +141,25 @@ def _complete(gpt2: Any, encoder: PromptEncoder, remainders: Sequence[str]) -> l
 
 
 def _train(
-    lessons: list[Lesson], encoder: PromptEncoder, config: component.ComponentConfig, settings: GeneratorSettings
+    lessons: list[Lesson],
+    encoder: PromptEncoder,
+    config: component.ComponentConfig,
+    settings: GeneratorSettings,
+    start: Path | None = None,
 ) -> None:
     examples = [
-        Example(rewrite_prompt(encoder, given, target), encoder.encode(text)) for given, target, text in lessons
+        Example(
+            Prompt(encoder.join([])) if given is None else rewrite_prompt(encoder, given, target), encoder.encode(text)
+        )
+        for given, target, text in lessons
     ]
     print(f"{len(examples)} examples", flush=True)
     batches = length_batches(
         examples, lambda e: len(e.prompt.context) + len(e.reply), settings.batch_size, settings.steps, settings.seed
     )
     model = component.build(config, settings.seed)
+    if start:
+        model.load_state_dict(read_weights(start / component.WEIGHTS), strict=False)
     lower_frozen_precision(model, model.base.get_base_model() if config.lora_rank else model.base)
 
     def losses(step: int) -> dict[str, Tensor]:

@@ -5,7 +5,8 @@ from pathlib import Path
 from affect_server.errors import AffectError
 from affect_server.rdr.polarity import Polarity
 from affect_server.tables import read_table
-from affect_training.corpora import read_goemotions
+from affect_training.corpora import read_goemotions, read_turns
+from affect_training.dialogue_files import Turn
 from affect_training.emotions import GOEMOTIONS
 
 Labelled = tuple[str, Polarity]
@@ -37,12 +38,17 @@ def read_goemotions_polarities(path: Path) -> list[Labelled]:
 
 
 def read_labelled(path: Path) -> list[Labelled]:
-    rows = []
-    for place, cells in read_table(path, {"text": ("text", "sentence"), "label": ("polarity", "gold_label", "label")}):
-        if (label := cells["label"].lower()) not in NAMES:
-            raise AffectError(f"{place} needs a polarity of {', '.join(NAMES)}; got {label or 'none'}")
-        rows.append((cells["text"], NAMES[label]))
-    return rows
+    """The turns that have a polarity."""
+    turns = [turn for turns in read_turns(path) for turn in turns if turn.polarity]
+    if not turns:
+        raise AffectError(f"{path} gives no text a polarity")
+    return [(turn.text, polarity_of(turn)) for turn in turns]
+
+
+def polarity_of(turn: Turn) -> Polarity:
+    if turn.polarity not in NAMES:
+        raise AffectError(f"{turn.place} needs a polarity of {', '.join(NAMES)}; got {turn.polarity or 'none'}")
+    return NAMES[turn.polarity]
 
 
 def read_rewrites(path: Path) -> list[Rewrites]:

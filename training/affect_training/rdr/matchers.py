@@ -15,13 +15,17 @@ SELECTOR_SIZE = 4
 SELECT_ABOVE = 0.3
 
 
+def unit_embeddings(embeddings: Tensor) -> nn.Embedding:
+    """Frozen, and centred so that unrelated words have a cosine near 0. Row 0 is for padding."""
+    unit = functional.normalize(embeddings - embeddings.mean(0), dim=1)
+    return nn.Embedding.from_pretrained(functional.pad(unit, (0, 0, 1, 0)))
+
+
 class Matcher(nn.Module):
     def __init__(self, embeddings: Tensor, feature_size: int, state_size: int) -> None:
         super().__init__()
-        # Centred, so that unrelated words have a cosine near 0. Row 0 is for padding.
-        unit = functional.normalize(embeddings - embeddings.mean(0), dim=1)
-        self.embeddings = nn.Embedding.from_pretrained(functional.pad(unit, (0, 0, 1, 0)))
-        self.project = nn.Sequential(nn.Linear(unit.shape[1], SIZE), nn.LayerNorm(SIZE))
+        self.embeddings = unit_embeddings(embeddings)
+        self.project = nn.Sequential(nn.Linear(embeddings.shape[1], SIZE), nn.LayerNorm(SIZE))
         self.accumulate = nn.GRU(feature_size, state_size, batch_first=True)
         self.score = nn.Linear(state_size, 1)
 
