@@ -36,6 +36,7 @@ def test_every_form_gives_the_same_dialogue(tmp_path, name, saved):
         ("a.jsonl", b"caf\xe9", "not UTF-8"),
         ("a.jsonl", b"", "no rows"),
         ("a.jsonl", b'{"utterances": ["a", "b"], "emotions": ["joy"]}', "a string or null for each utterance"),
+        ("a.txt", b"Title\n1\ta\tb\n0\ta\tc\n", "line 1 must open with 1 or 0"),
         ("a.txt", b"one turn\n", "no dialogue of two"),
         ("a.jsonl.gz", b"plain", "cannot read"),
         ("a.json", b"[]", "Topical-Chat"),

@@ -16,6 +16,7 @@ from affect_server.cli import main
 from affect_server.client import Client
 from affect_server.rdr.inputs import InputEncoder, padded
 from affect_server.tokenizer import read_tokenizer
+from affect_training.rdr.annotator import LocalDiscriminator
 from tiny_rdr import REWRITES
 
 MOODS = {"Very Angry": "grr", "calm": "easy"}
@@ -126,11 +127,13 @@ def test_a_light_discriminator_learns_and_exports(components, tmp_path, architec
     assert StatelessModel(folder).run(padded(rows)).argmax(1).tolist() == [0, 1, 2] * 2
 
 
-def test_two_polarities_are_enough_for_the_generators(components, tmp_path):
+def test_two_polarities_are_enough(components, tmp_path):
     rows = "".join(f"{row[name]},{name}\n" for row in REWRITES for name in ("positive", "negative"))
     (data := tmp_path / "reviews.csv").write_text("text,polarity\n" + rows)
-    flags = "--base-model", components / "roberta", "--lora-rank", 0, "--steps", 40, "--out", tmp_path / "discriminator"
-    tiny.run("train", "discriminator", "--data", data, *flags)
+    flags = "--base-model", components / "roberta", "--lora-rank", 0, "--steps", 150, "--out", tmp_path / "discriminator"
+    tiny.run("train", "discriminator", "--data", data, "--learning-rate", 3e-3, *flags)
+    logits = LocalDiscriminator(tmp_path / "discriminator").logits([REWRITES[0]["positive"], REWRITES[0]["negative"]])
+    assert (logits.argmax(1).tolist(), logits.mean(0).argmax()) == ([0, 2], 1)  # halfway between them is neutral
     flags = "--discriminator", tmp_path / "discriminator", "--base-model", components / "gpt2", "--steps", 1
     tiny.run("train", "neutral-generator", "--data", data, *flags, "--out", tmp_path / "neutral")
     assert (tmp_path / "neutral" / "component.json").exists()

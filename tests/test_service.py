@@ -13,6 +13,7 @@ from affect.v1 import affect_service_pb2 as pb
 from affect.v1.affect_service_pb2_grpc import AffectServiceStub
 from affect_loadtest.driver import Call, drive
 from affect_server.client import AsyncClient
+from affect_server.reply import Sampling
 from affect_training.checkpoint import load_eccrg
 from affect_training.eccrg import Batch
 from checks import call_lm_a, eventually, step_count, texts, varied_calls
@@ -171,3 +172,22 @@ def test_an_emotion_can_be_named_but_not_twice(service, client):
         request.emotion = pb.EMOTION_JOY
         with pytest.raises(grpc.RpcError, match="not both"):
             call(request)
+
+
+def test_best_of_picks_among_the_seeds_siblings_and_prefers_one_that_ends(client):
+    places = set()
+    for seed in range(12):
+        options = {"emotion": "joy", "max_tokens": 16, "temperature": 1}
+        each = [client.generate("hi", seed=Sampling(seed, 1).sibling(at).seed, **options) for at in range(4)]
+        best = client.generate("hi", seed=seed, best_of=4, **options)
+        places.add([sibling.text for sibling in each].index(best.text))
+        ended = [response.finish_reason == pb.FINISH_REASON_END_OF_TURN for response in (best, *each)]
+        assert ended[0] == any(ended[1:])
+    assert len(places) > 1
+
+
+def test_best_of_keeps_its_seed_and_its_limit(client):
+    whole, [streamed] = client.generate("hi", seed=5, best_of=4), client.stream("hi", seed=5, best_of=4)
+    assert (streamed.text, streamed.seed, whole.seed) == (whole.text, 5, 5)
+    with pytest.raises(grpc.RpcError, match="best_of must be from 1 to 8; got 9"):
+        client.generate("hi", best_of=9)

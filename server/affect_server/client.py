@@ -41,6 +41,7 @@ class RewriteOptions(SamplingOptions, total=False):
 class Options(RewriteOptions, total=False):
     emotion: Emotion | str | None  # or any other that the served model was trained with
     control_strength: float | None
+    best_of: int | None
     content: str | None
     require_content: bool | None
 

@@ -1,6 +1,7 @@
 """A cached decoder in Triton, with the engine that drives it."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from affect_server import telemetry
 from affect_server.engine import Engine
 from affect_server.pinned import PinnedModel
-from affect_server.prompt import Column
+from affect_server.prompt import Column, Prompt, PromptEncoder
+from affect_server.reply import Reply, Request, Sampling
 from affect_server.repository import PARTS, Repository
 from affect_server.routing import Version, Versions
 from affect_server.scheduler import Scheduler
@@ -20,6 +22,9 @@ IDLE = {"sequences": np.zeros((1, len(Field)), np.int64), "tokens": np.zeros((0,
 
 
 class PinnedDecoder(PinnedModel):
+    encoder: PromptEncoder
+    _end_tokens: frozenset[int]
+
     def __init__(
         self,
         repository: Repository,
@@ -35,11 +40,20 @@ class PinnedDecoder(PinnedModel):
         self._entry = entry
         self._batch_size = telemetry.BATCH_SIZE.labels(*self.labels)
 
+    def start(self, request: Request) -> Reply:
+        return Reply(request, self.encoder.tokenizer, self._end_tokens)
+
+    async def log_probability(self, prompt: Prompt, tokens: Sequence[int]) -> float:
+        reply = self.start(Request(prompt, Sampling(seed=0, max_tokens=len(tokens) + 1, temperature=0), scoring=True))
+        reply.tokens += tokens
+        await self.engine.complete(reply)
+        return reply.log_probability
+
     async def infer(self, step: Step) -> list[Result]:
         if size := np.count_nonzero(step.sequences[:, Field.TOKEN_COUNT]):
             self._batch_size.observe(size)
         result = await self._work(self._entry, vars(step))
-        return read_results(*map(result.as_numpy, ("next_sequences", "next_tokens", "log_probabilities")))
+        return read_results(result.as_numpy("next_sequences"), result.as_numpy("next_tokens"))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

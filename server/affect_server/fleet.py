@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from affect_server import telemetry
 from affect_server.errors import BackendError, InvalidRequestError, NotLiveError
 from affect_server.pinned import PinnedModel
-from affect_server.repository import MODELS, Repository
+from affect_server.repository import MODELS, Repository, architecture_of
 from affect_server.routing import Route, Versions, label, members
 
 GRACE_S = 10  # after a model has been lost this long, new calls are refused rather than kept waiting
@@ -47,7 +47,7 @@ class Fleet:
     @contextlib.contextmanager
     def pick(self, models: Collection[str], pins: Mapping[str, int]) -> Iterator[Picked]:
         """For each unit of these Triton models, what the call is to run on: as pinned, or drawn by share."""
-        if any(name not in MODELS and not ("." in name and name in self._live) for name in pins):
+        if any(name not in MODELS and not (architecture_of(name) and name in self._live) for name in pins):
             raise InvalidRequestError(f"model_versions must have keys among {', '.join(MODELS)}")
         wanted = {name: number for name, number in pins.items() if name.partition(".")[0] in models}
         units = {unit: each.shares for unit, each in self._live.items() if set(each.route.serving) <= set(models)}
@@ -101,7 +101,7 @@ class Fleet:
 
     def keep_only(self, units: Collection[str]) -> None:
         """Drop a matcher that has no route any more. Any other unit is needed, and is reported as lost."""
-        for unit in [unit for unit in self._live if unit not in units and "." in unit]:
+        for unit in [unit for unit in self._live if unit not in units and architecture_of(unit)]:
             self._drop(unit)
 
     def _drop(self, unit: str) -> None:

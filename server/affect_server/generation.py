@@ -1,14 +1,20 @@
 """ECCRG at one set of versions: what `Generate` and `StreamGenerate` run on."""
 
+from dataclasses import replace
+
 from affect_server.decoder import PinnedDecoder
 from affect_server.errors import AffectError
-from affect_server.prompt import PromptEncoder
-from affect_server.reply import Reply, Request, Sampling
+from affect_server.prompt import Prompt, PromptEncoder
+from affect_server.reply import Finish, Reply, Request, Sampling
 from affect_server.repository import ENSEMBLE, PARTS, Manifest, Repository
 from affect_server.routing import Versions
 from affect_server.scheduler import Limits, Scheduler
+from affect_server.tasks import together
 from affect_server.tokenizer import read_tokenizer
 from affect_server.triton import Triton, ensemble_of
+
+ENOUGH_EMOTION = 5.0  # nats; more would favour replies that pile up stock phrases
+CONTEXT_WEIGHT = 0.2
 
 
 class Generation(PinnedDecoder):
@@ -25,8 +31,23 @@ class Generation(PinnedDecoder):
         super().__init__(repository, triton, ENSEMBLE, versions, ensemble_of(versions), scheduler)
         self.limits = limits
 
-    def start(self, request: Request) -> Reply:
-        return Reply(request, self.encoder.tokenizer, self._end_tokens)
+    async def best_first(self, request: Request) -> list[tuple[Reply, str]]:
+        """`best_of` replies with their texts, each text once."""
+        samplings = map(request.sampling.sibling, range(request.best_of))
+        replies = [self.start(replace(request, sampling=sampling)) for sampling in samplings]
+        written = dict(zip(await together(map(self.engine.complete, replies)), replies, strict=True))
+        merits = dict(zip(written, await together(map(self._merit, written.values())), strict=True))
+        return [(written[text], text) for text in sorted(merits, key=merits.__getitem__, reverse=True)]
+
+    async def _merit(self, reply: Reply) -> tuple[bool, bool, float]:
+        """It has the content; it came to an end; and how much likelier the emotion and the context each make it."""
+        prompt = reply.request.prompt
+        in_context = replace(prompt, content=())
+        alone = replace(in_context, context=self.encoder.join([()]))
+        prompts = list(dict.fromkeys([in_context, alone, Prompt(alone.context)]))
+        scores = await together(self.log_probability(each, reply.tokens) for each in prompts)
+        evidence = min(scores[1] - scores[-1], ENOUGH_EMOTION) + CONTEXT_WEIGHT * (scores[0] - scores[1])
+        return prompt.progress(reply.tokens)[-1] == len(prompt.content), reply.finish != Finish.MAX_TOKENS, evidence
 
     async def load(self) -> None:
         await super().load()

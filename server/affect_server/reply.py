@@ -3,12 +3,14 @@
 import enum
 import secrets
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenizers import Tokenizer
 
 from affect_server.prompt import Prompt, Row
 from affect_server.text import TextStream
+
+SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class Finish(enum.Enum):
@@ -28,6 +30,10 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
 
+    def sibling(self, number: int) -> "Sampling":
+        """For one of several samples. The first has this seed."""
+        return replace(self, seed=(self.seed + number * SEED_STRIDE) % 2**63)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -38,6 +44,8 @@ class Request:
     require_content: bool = False
     dropped_turn_count: int = 0
     control_strength: float = 1.0
+    best_of: int = 1
+    scoring: bool = False
 
 
 class Reply:
@@ -48,7 +56,7 @@ class Reply:
         self.tokens: list[int] = []
         self.cached = 0  # dialogue tokens that Triton holds; at 0, the next step is a prefill
         self.finish: Finish | None = None
-        self.log_probability = 0.0  # of the tokens that it had at its last prefill, where the model reports it
+        self.log_probability = 0.0  # of the tokens that it had at its last prefill, if it is scoring
         self.failure_count = 0  # of steps, since its last token
         self.started_at = self.first_token_at = self.last_token_at = 0.0
         self._proposed: list[int] = []

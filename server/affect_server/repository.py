@@ -189,6 +189,11 @@ class Repository:
         return secret, place
 
 
+def architecture_of(unit: str) -> str:
+    """That of a matcher's unit, such as `matcher.smn`; empty for any other."""
+    return unit.partition(".")[2]
+
+
 def _numbers(folder: Path) -> list[int]:
     """Triton ignores a name with a leading zero."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:

@@ -8,7 +8,7 @@ import numpy as np
 from affect_server.flags import flag
 from affect_server.prompt import Column, Row
 from affect_server.reply import Reply
-from affect_server.step import MAX_DRAFTS, STRENGTH_STEPS, Field, Knob, Result, Status, Step
+from affect_server.step import MAX_DRAFTS, UNIT, Field, Knob, Result, Status, Step
 
 FULL_RETRY_S = 0.05
 # A step with a prefill reads the weights twice. So a backlog waits until one in so many places is free.
@@ -128,8 +128,15 @@ class Scheduler:
                 len(reply.condition),
                 len(reply.request.prompt.context),
             )
-            extra = round(STRENGTH_STEPS * (reply.request.control_strength - 1))
-            sequences[at, : Field.MAX_DIALOGUE] = *place, reply.min_tokens(), sampling.seed, max_drafts, extra
+            extra = round(UNIT * (reply.request.control_strength - 1))
+            sequences[at, : Field.MAX_DIALOGUE] = (
+                *place,
+                reply.min_tokens(),
+                sampling.seed,
+                max_drafts,
+                extra,
+                reply.request.scoring,
+            )
             knobs[at] = sampling.temperature, sampling.top_p, sampling.top_k, sampling.repetition_penalty
             tokens += rows if reply.cached else reply.condition + rows
         sequences[len(self.running) :, Field.ID] = self._to_release

@@ -23,7 +23,7 @@ from affect_server.rdr.ranking import Ranking
 from affect_server.rdr.retrieval import Retrieval, RetrievalSettings
 from affect_server.rdr.rewriter import MAX_AT_ONCE, Rewriter
 from affect_server.reply import Reply
-from affect_server.repository import ENSEMBLE, FLOWS, GENERATORS, PARTS, SCREENER, Flow
+from affect_server.repository import ENSEMBLE, FLOWS, GENERATORS, PARTS, SCREENER, Flow, architecture_of
 from affect_server.scheduler import Limits
 from affect_server.screening import Screen, ScreenedReply, ScreenSettings
 from affect_server.stateless import MAX_BATCH
@@ -68,7 +68,7 @@ class AffectService(pb_grpc.AffectServiceServicer):
         may_rewrite = request.polarity and request.strategy not in (pb.STRATEGY_RERANK, pb.STRATEGY_BASE)
         lane, wanted = self._rewriting if may_rewrite else self._looking_up, (*FLOWS["retrieve"], SCREENER)
         with self._admitted("retrieve", lane, wanted, request.model_versions, context, request.candidates) as models:
-            matchers = {unit.partition(".")[2]: model for unit, model in models.items() if "." in unit}
+            matchers = {kind: model for unit, model in models.items() if (kind := architecture_of(unit))}
             labeller = models["discriminator"].manifest.fingerprint
             ranking = Ranking(models["retriever"], matchers, self._settings.recall_count, labeller)
             flow = Retrieval(ranking, self._rewriter(models), self._settings)
@@ -136,31 +136,36 @@ class AffectService(pb_grpc.AffectServiceServicer):
         ) as models:
             model: Generation = models[ENSEMBLE]
             with telemetry.stage("validate"):
-                reply = model.start(validate(request, model.encoder, self._settings))
-            screened, unsent, silent = ScreenedReply(self._screen(models)), "", True
-            async with contextlib.aclosing(model.engine.generate(reply)) as pieces:
-                async for piece, last in pieces:
-                    unsent += piece
-                    if emit and not last:
-                        text, unsent = await screened.add(unsent, last=False), ""
-                        if text and silent:
-                            telemetry.FIRST_TEXT_SECONDS.labels(*model.labels).observe(time.monotonic() - arrived_at)
-                        if text:
-                            emit(text)
-                            silent = False
+                asked = validate(request, model.encoder, self._settings)
+            screen = self._screen(models)
+            screened, unsent, first_text_at = ScreenedReply(screen), "", 0.0
+            if asked.best_of > 1:
+                written = await model.best_first(asked)
+                flags = await screen.flags([text for _, text in written])
+                reply, unsent = written[flags.index(min(flags))]
+            else:
+                async with contextlib.aclosing(model.engine.generate(reply := model.start(asked))) as pieces:
+                    async for piece, last in pieces:
+                        unsent += piece
+                        if emit and not last:
+                            text, unsent = await screened.add(unsent, last=False), ""
+                            if text:
+                                emit(text)
+                                first_text_at = first_text_at or time.monotonic()
             text = await screened.add(unsent, last=True)
-        if emit and silent:
-            telemetry.FIRST_TEXT_SECONDS.labels(*model.labels).observe(time.monotonic() - arrived_at)
+        if emit:
+            first_text_at = first_text_at or time.monotonic()
+            telemetry.FIRST_TEXT_SECONDS.labels(*model.labels).observe(first_text_at - arrived_at)
         _record_times(reply, arrived_at, model.labels)
         assert reply.finish is not None
         return {
             "text": text,
             "finish_reason": f"FINISH_REASON_{'FLAGGED' if screened.flagged else reply.finish.name}",
-            "seed": reply.request.sampling.seed,
-            "prompt_token_count": len(reply.request.prompt.context),
+            "seed": asked.sampling.seed,
+            "prompt_token_count": len(asked.prompt.context),
             "output_token_count": len(reply.tokens),
             "model_versions": _versions(models),
-            "dropped_turn_count": reply.request.dropped_turn_count,
+            "dropped_turn_count": asked.dropped_turn_count,
         }
 
     @contextlib.contextmanager
@@ -191,7 +196,10 @@ class AffectService(pb_grpc.AffectServiceServicer):
 def _versions(models: Models) -> dict[str, int]:
     """All but the matchers'."""
     return {
-        name: number for unit, model in models.items() if "." not in unit for name, number in model.versions.items()
+        name: number
+        for unit, model in models.items()
+        if not architecture_of(unit)
+        for name, number in model.versions.items()
     }
 
 

@@ -9,8 +9,7 @@ drafts, which are guesses at the tokens after it (decode). With no tokens, it is
 
 The answer is `next_sequences`, the same rows with their results filled in, and `next_tokens`. A row of that holds the
 sampled tokens, one more than the drafts that proved right, and then the drafts proposed for the next step.
-A model whose config lists `log_probabilities` also scores text: for a prefill, it gives that of the reply tokens that
-the sequence brought.
+A prefill that is `SCORING` also gets the log-probability of the reply tokens that it brought.
 """
 
 import enum
@@ -21,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_DRAFTS = 4
-STRENGTH_STEPS = 1000
+UNIT = 2**20  # a fraction in `sequences` is a count of so many to 1
 
 
 class Field(enum.IntEnum):
@@ -34,12 +33,14 @@ class Field(enum.IntEnum):
     MIN_TOKENS = 6  # a reply shorter than this cannot end
     SEED = 7
     DRAFTS_WANTED = 8
-    EXTRA_CONTROL = 9  # the control strength less 1, in `STRENGTH_STEPS`
-    MAX_DIALOGUE = 10  # the sender's limits, which size the cache's slots
-    MAX_CONDITION = 11
-    STATUS = 12  # this and the rest are results
-    SAMPLED_COUNT = 13
-    PROPOSED_COUNT = 14
+    EXTRA_CONTROL = 9  # the control strength less 1
+    SCORING = 10
+    MAX_DIALOGUE = 11  # the sender's limits, which size the cache's slots
+    MAX_CONDITION = 12
+    STATUS = 13  # this and the rest are results
+    SAMPLED_COUNT = 14
+    PROPOSED_COUNT = 15
+    LOG_PROBABILITY = 16
 
 
 class Knob(enum.IntEnum):
@@ -71,13 +72,10 @@ class Result(NamedTuple):
     log_probability: float = 0.0
 
 
-def read_results(
-    sequences: NDArray[np.int64], tokens: NDArray[np.int32], log_probabilities: NDArray[np.float64] | None
-) -> list[Result]:
-    scores = [0.0] * len(tokens) if log_probabilities is None else log_probabilities.tolist()
+def read_results(sequences: NDArray[np.int64], tokens: NDArray[np.int32]) -> list[Result]:
     return [
-        Result(status, row[:sampled], row[sampled : sampled + proposed], score)
-        for (status, sampled, proposed), row, score in zip(
-            sequences[:, Field.STATUS :].tolist(), tokens.tolist(), scores, strict=True
+        Result(status, row[:sampled], row[sampled : sampled + proposed], score / UNIT)
+        for (status, sampled, proposed, score), row in zip(
+            sequences[:, Field.STATUS :].tolist(), tokens.tolist(), strict=True
         )
     ]

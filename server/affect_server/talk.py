@@ -23,6 +23,7 @@ CHAT_HELP = (
 class TalkSettings(SamplingSettings):
     emotion: str | None = flag(f"the emotion to show; the shipped ones are {', '.join(EMOTIONS)}", None)
     control_strength: float | None = flag("from 0, which ignores emotion and content, to 2 (default: 1)", None)
+    best_of: int | None = flag("write up to 8 replies, and print the best (default: 1)", None)
     content: str | None = flag("a phrase to work into the reply", None)
     require_content: bool = flag("guarantee that the reply holds the content", False)
 

@@ -11,6 +11,7 @@ from affect_server.reply import Request, Sampling
 from affect_server.scheduler import Limits
 
 MAX_STRENGTH = 2
+MAX_BEST_OF = 8
 MAX_STOP_COUNT = 8
 MAX_STOP_CHARACTERS = 64
 
@@ -27,6 +28,9 @@ def validate(message: pb.GenerateRequest | pb.StreamGenerateRequest, encoder: Pr
     strength = message.control_strength if message.HasField("control_strength") else 1.0
     if not 0 <= strength <= MAX_STRENGTH:
         raise InvalidRequestError(f"control_strength must be from 0 to {MAX_STRENGTH}; got {strength:.7g}")
+    if not 0 <= message.best_of <= MAX_BEST_OF:
+        raise InvalidRequestError(f"best_of must be from 1 to {MAX_BEST_OF}; got {message.best_of}")
+    best_of = max(message.best_of, 1) if sampling.temperature else 1
     turns = _turns(message.context, encoder, limits.max_prompt_tokens)
     content = _tokens("content", message.content, encoder, limits.max_output_tokens)
     if message.require_content and not content:
@@ -38,7 +42,9 @@ def validate(message: pb.GenerateRequest | pb.StreamGenerateRequest, encoder: Pr
             f"required content must fit in sampling.max_tokens, {sampling.max_tokens}; got {len(content)} tokens"
         )
     dropped_count = len(message.context) - len(turns)
-    return Request(encoder.prompt(turns, content, emotion), sampling, message.require_content, dropped_count, strength)
+    return Request(
+        encoder.prompt(turns, content, emotion), sampling, message.require_content, dropped_count, strength, best_of
+    )
 
 
 def _turns(context: Sequence[str], encoder: PromptEncoder, max_tokens: int) -> list[tuple[int, ...]]:

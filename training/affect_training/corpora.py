@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import itertools
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -67,7 +68,7 @@ def _cleaner(texts: Iterable[str]) -> Callable[[str], str]:
 
 
 def _label(text: str) -> str:
-    return " ".join(text.lower().split())
+    return " ".join(unicodedata.normalize("NFKC", text).lower().rstrip(".").split())
 
 
 def half_of(dialogues: Sequence[Dialogue], half: Half) -> list[Dialogue]:

@@ -48,9 +48,13 @@ def read_any(path: Path) -> Iterator[list[Turn]]:
 
 def tabbed_lines(path: Path) -> Iterator[tuple[bool | None, list[str]]]:
     """A dialogue a line. In the Douban corpus, every line opens with 1 if its last turn is a right reply, or 0."""
-    lines = [line.strip().split("\t") for _, line in text_lines(path)]
-    marked = all(cells[0] in ("0", "1") and len(cells) > 2 for cells in lines)
-    return ((cells[0] == "1", cells[1:]) if marked else (None, cells) for cells in lines)
+    lines = {place: line.strip().split("\t") for place, line in text_lines(path)}
+    unmarked = [place for place, cells in lines.items() if cells[0] not in ("0", "1") or len(cells) < 2]
+    if 2 * len(unmarked) > len(lines):
+        return ((None, cells) for cells in lines.values())
+    if unmarked:
+        raise AffectError(f"{unmarked[0]} must open with 1 or 0 and a tab, as most lines do")
+    return ((cells[0] == "1", cells[1:]) for cells in lines.values())
 
 
 def _json_lines(path: Path) -> Iterator[list[Turn]]:

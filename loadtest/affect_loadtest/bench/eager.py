@@ -89,7 +89,9 @@ class _Backend:
         self._waiting[reply] = ""
         await asyncio.sleep(0)  # for the others to join
         while not reply.finish:
-            pending = (each for each in self._waiting if not each.finish and bool(each.tokens) == bool(reply.tokens))
+            pending = (
+                each for each in self._waiting if not each.finish and each.request.scoring == reply.request.scoring
+            )
             self._write(list(itertools.islice(pending, LIMITS.max_running)))
         return self._waiting.pop(reply)
 

@@ -296,6 +296,7 @@ class GenerateRequest(_message.Message):
     MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
     EMOTION_NAME_FIELD_NUMBER: _builtins.int
     CONTROL_STRENGTH_FIELD_NUMBER: _builtins.int
+    BEST_OF_FIELD_NUMBER: _builtins.int
     emotion: Global___Emotion.ValueType
     """The emotion to show."""
     content: _builtins.str
@@ -306,6 +307,10 @@ class GenerateRequest(_message.Message):
     """In place of emotion: any that the served model was trained with, by name, in any case."""
     control_strength: _builtins.float
     """Scales what the ECC-layer adds. From 0, the dialogue model alone, to 2. Default: 1, as it was trained."""
+    best_of: _builtins.int
+    """Writes so many replies, and returns the one that best has the content, the emotion and a bearing on the context.
+    At most 8. Default: 1. At temperature 0 there is only one to write.
+    """
     @_builtins.property
     def context(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Required. The dialogue so far, oldest turn first, none blank. Old turns are dropped to fit the server's limit,
@@ -333,10 +338,11 @@ class GenerateRequest(_message.Message):
         model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         emotion_name: _builtins.str = ...,
         control_strength: _builtins.float | None = ...,
+        best_of: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "control_strength", b"control_strength", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "content", b"content", "context", b"context", "control_strength", b"control_strength", "emotion", b"emotion", "emotion_name", b"emotion_name", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "best_of", b"best_of", "content", b"content", "context", b"context", "control_strength", b"control_strength", "emotion", b"emotion", "emotion_name", b"emotion_name", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__control_strength: _TypeAlias = _typing.Literal["control_strength"]  # noqa: Y015
     _WhichOneofArgType__control_strength: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength"]  # noqa: Y015
@@ -446,6 +452,7 @@ class StreamGenerateRequest(_message.Message):
     MODEL_VERSIONS_FIELD_NUMBER: _builtins.int
     EMOTION_NAME_FIELD_NUMBER: _builtins.int
     CONTROL_STRENGTH_FIELD_NUMBER: _builtins.int
+    BEST_OF_FIELD_NUMBER: _builtins.int
     emotion: Global___Emotion.ValueType
     """The emotion to show."""
     content: _builtins.str
@@ -456,6 +463,8 @@ class StreamGenerateRequest(_message.Message):
     """In place of emotion: any that the served model was trained with."""
     control_strength: _builtins.float
     """Scales what the ECC-layer adds."""
+    best_of: _builtins.int
+    """Above 1, the whole reply comes in one message."""
     @_builtins.property
     def context(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Required. The dialogue so far, oldest turn first."""
@@ -479,10 +488,11 @@ class StreamGenerateRequest(_message.Message):
         model_versions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         emotion_name: _builtins.str = ...,
         control_strength: _builtins.float | None = ...,
+        best_of: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "control_strength", b"control_strength", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "content", b"content", "context", b"context", "control_strength", b"control_strength", "emotion", b"emotion", "emotion_name", b"emotion_name", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength", "best_of", b"best_of", "content", b"content", "context", b"context", "control_strength", b"control_strength", "emotion", b"emotion", "emotion_name", b"emotion_name", "model_versions", b"model_versions", "require_content", b"require_content", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__control_strength: _TypeAlias = _typing.Literal["control_strength"]  # noqa: Y015
     _WhichOneofArgType__control_strength: _TypeAlias = _typing.Literal["_control_strength", b"_control_strength"]  # noqa: Y015

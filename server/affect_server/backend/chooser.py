@@ -10,7 +10,7 @@ from affect_server.backend.graph import Outputs
 from affect_server.backend.part import Part
 from affect_server.backend.sampling import guess, log_probability, sample
 from affect_server.backend.session import open_session
-from affect_server.step import MAX_DRAFTS, Field
+from affect_server.step import MAX_DRAFTS, UNIT, Field
 
 ROWS_PER_STEP = 24  # reading the weights and the hops through Triton cost a step as much as so many rows do
 
@@ -38,9 +38,8 @@ class Chooser:
         sequences: NDArray[np.int64],
         predictions: dict[int, Outputs],
         sampling: NDArray[np.float64],
-        log_probabilities: NDArray[np.float64] | None = None,
     ) -> NDArray[np.int32]:
-        """`next_tokens`. Sets `SAMPLED_COUNT` and `PROPOSED_COUNT` in `sequences`, and fills `log_probabilities`.
+        """`next_tokens`. Sets the results in `sequences`.
 
         A draft counts only if it is the very token that sampling gives, so drafts never change a reply.
         """
@@ -52,8 +51,10 @@ class Chooser:
             brought = self._part.slots.held[fields[Field.ID]].tokens[fields[Field.REPLY_START] :]
             sure = len(brought) - fields[Field.DRAFT_COUNT]
             scored = len(outputs["output"]) - 1 - fields[Field.DRAFT_COUNT]
-            if scored and log_probabilities is not None:
-                log_probabilities[at] = log_probability(outputs["output"][:scored], brought[:sure])
+            if scored:
+                sequences[at, Field.LOG_PROBABILITY] = UNIT * log_probability(
+                    outputs["output"][:scored], brought[:sure]
+                )
             for index, logits in enumerate(outputs["output"][scored:], sure):
                 banned = self._end_tokens if index < fields[Field.MIN_TOKENS] else []
                 token = sample(logits, knobs[at], fields[Field.SEED], brought[:index], banned)

@@ -27,10 +27,7 @@ class TritonPythonModel:
         step = sequences, inputs["tokens"], inputs.get("states")
         outputs: dict[str, Any] = {"next_sequences": sequences}
         if self._chooser:
-            scores = np.zeros(len(sequences)) if "log_probabilities" in request.requested_output_names() else None
-            predictions = self._part.predict(*step, scoring=scores is not None)
-            outputs["next_tokens"] = self._chooser.choose(sequences, predictions, inputs["sampling"], scores)
-            outputs["log_probabilities"] = scores
+            outputs["next_tokens"] = self._chooser.choose(sequences, self._part.predict(*step), inputs["sampling"])
         else:
             outputs["next_states"] = self._part.forward(*step)
         outputs["held_slots"] = np.array([len(self._part.slots.held)], np.int64)

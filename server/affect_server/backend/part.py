@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from affect_server.backend.graph import CachedGraph, Chunk, Outputs
 from affect_server.backend.slots import SlotTable
 from affect_server.repository import Manifest
-from affect_server.step import MAX_DRAFTS, STRENGTH_STEPS, Field, Status
+from affect_server.step import MAX_DRAFTS, UNIT, Field, Status
 
 TOKEN, ROLE, SENTENCE = 0, 2, 1  # as in `prompt`, which needs a tokenizer
 MAX_EMOTIONS = 256
@@ -50,7 +50,7 @@ class Part:
                 output[chunk.rows] = outputs["output"]
         if states is not None and self.manifest.condition == "prefix":  # the ECC-layer, which adds to LM_A's states
             for chunk in chunks:
-                if extra := sequences[owners[chunk.slot], Field.EXTRA_CONTROL] / STRENGTH_STEPS:
+                if extra := sequences[owners[chunk.slot], Field.EXTRA_CONTROL] / UNIT:
                     output[chunk.rows] += extra * (output[chunk.rows] - states[chunk.rows, : output.shape[1]])
         if not np.isfinite(output).all():  # the next part would round it to integers, and hide it
             raise ValueError(f"{self.manifest.model}'s output is not finite")
@@ -66,16 +66,15 @@ class Part:
         sequences: NDArray[np.int64],
         tokens: NDArray[np.int32],
         states: NDArray[np.float32] | None,
-        scoring: bool = False,
     ) -> dict[int, Outputs]:
         """From the last part: by row of `sequences`, the outputs for its last sure token and its drafts.
 
-        With `scoring`, a prefill's outputs begin where its reply does.
+        A scoring prefill's outputs begin where its reply does.
         """
         _, chunks, owners = self._plan(sequences, tokens)
-        if scoring:
-            starts = sequences[:, Field.REPLY_START].tolist()
-            chunks = [c if c.past else c._replace(wanted=c.length + 1 - starts[owners[c.slot]]) for c in chunks]
+        for at, chunk in enumerate(chunks):
+            if not chunk.past and (fields := sequences[owners[chunk.slot]])[Field.SCORING]:
+                chunks[at] = chunk._replace(wanted=chunk.length + 1 - int(fields[Field.REPLY_START]))
         return {owners[chunk.slot]: outputs for chunk, outputs in self._graph.run(chunks, tokens, states)}
 
     def _plan(

@@ -21,7 +21,6 @@ from affect_server.triton import Triton
 
 LIMITS = Limits(max_prompt_tokens=3 * MAX_SENTENCE_TOKENS, max_running=64, draft_tokens=24)
 NATS_PER_TOKEN = 4
-SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 class CopyingReply(Reply):
@@ -65,9 +64,7 @@ class Generator(PinnedDecoder):
         for at, remainder in enumerate(remainders):
             prompt = rewrite_prompt(self.encoder, remainder, target)
             room = max(2 * len(prompt.context) + 4, sampling.min_tokens + 1)  # a longer one has run away
-            own = dataclasses.replace(
-                sampling, seed=(sampling.seed + at * SEED_STRIDE) % 2**63, max_tokens=min(sampling.max_tokens, room)
-            )
+            own = dataclasses.replace(sampling.sibling(at), max_tokens=min(sampling.max_tokens, room))
             if len(prompt.context) <= LIMITS.max_prompt_tokens:
                 replies.append(CopyingReply(Request(prompt, own), self.encoder.tokenizer, self._end_tokens, self._gap))
         texts = await together(map(self.engine.complete, replies))
@@ -79,8 +76,4 @@ class Generator(PinnedDecoder):
         The odds that a rewrite had when it was sampled would not do: copying costs nothing, even where it reads badly.
         """
         tokens = self.encoder.encode(text)[: LIMITS.max_prompt_tokens]
-        request = Request(Prompt(self.encoder.join([])), Sampling(seed=0, max_tokens=len(tokens) + 1, temperature=0))
-        reply = Reply(request, self.encoder.tokenizer, self._end_tokens)
-        reply.tokens += tokens
-        await self.engine.complete(reply)
-        return reply.log_probability + NATS_PER_TOKEN * len(tokens)
+        return await self.log_probability(Prompt(self.encoder.join([])), tokens) + NATS_PER_TOKEN * len(tokens)

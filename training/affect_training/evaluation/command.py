@@ -45,7 +45,7 @@ MODELS: dict[Test, Sequence[str]] = {
     "strategies": FLOWS["retrieve"],
     "screen": [SCREENER],
 }
-SIDE = "server", "repository", "checkpoint", "pin", "control_strength"  # the flags that a baseline has too
+SIDE = "server", "repository", "checkpoint", "pin", "control_strength", "best_of"  # a baseline has these too
 TIMEOUT_S = 600
 
 
@@ -65,11 +65,13 @@ class EvaluateSettings(Access, Judges):
     repository: Path | None = flag("score a copy of this model repository instead", None)
     checkpoint: tuple[Path, ...] = flag("score these, on top of --repository or else of the shipped weights", ())
     control_strength: float | None = flag("for every Generate call", None)
+    best_of: int | None = flag("the same", None)
     baseline_server: str | None = flag("compare with this service; the other baseline flags are as above", None)
     baseline_pin: tuple[str, ...] = flag("compare with these versions", ())
     baseline_repository: Path | None = flag("compare with this repository", None)
     baseline_checkpoint: tuple[Path, ...] = flag("compare with these checkpoints", ())
     baseline_control_strength: float | None = flag("compare with this strength; 0 leaves out the ECC-layer", None)
+    baseline_best_of: int | None = flag("compare with this many", None)
     no_worse: bool = flag("fail if a figure is worse than the baseline's by more than chance", False)
     screen: bool = flag("whether a service that is started here screens its replies", True)
     half: Half = flag("the half of --data and --labels to use; choose settings on `tune` only", "report")
@@ -110,7 +112,7 @@ def evaluate(settings: EvaluateSettings) -> None:
 @contextlib.contextmanager
 def _subject(settings: EvaluateSettings, prefix: str, tests: Sequence[Test]) -> Iterator[Subject]:
     """A baseline that names no service, repository or checkpoint has the same ones."""
-    server, repository, checkpoints, pins, strength = (getattr(settings, prefix + name) for name in SIDE)
+    server, repository, checkpoints, pins, strength, best_of = (getattr(settings, prefix + name) for name in SIDE)
     if not (server or repository or checkpoints):
         server, repository, checkpoints = settings.server, settings.repository, settings.checkpoint
     with contextlib.ExitStack() as stack:
@@ -123,7 +125,7 @@ def _subject(settings: EvaluateSettings, prefix: str, tests: Sequence[Test]) -> 
             )
         client = stack.enter_context(Client(server, TIMEOUT_S, access=access))
         stack.enter_context(explaining_failures(server))
-        yield Subject(client, parse_pins(pins), {"control_strength": strength})
+        yield Subject(client, parse_pins(pins), {"control_strength": strength, "best_of": best_of})
 
 
 def _prepare(test: Test, settings: EvaluateSettings) -> Callable[[Subject], Scored]:

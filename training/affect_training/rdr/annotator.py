@@ -62,7 +62,7 @@ class Annotator(LocalDiscriminator):
         texts = draw_sentences(settings, self._prompts, count * READ_FOR_EACH * len(wanted))
         shares = probabilities(self.logits(texts))
         found = shares.argmax(1)
-        if Polarity.NEUTRAL in wanted and Polarity.NEUTRAL not in found:  # it learnt from two polarities alone
+        if Polarity.NEUTRAL in wanted and Polarity.NEUTRAL not in found:  # then the least clear will do
             found[shares.max(1).argsort()[: len(texts) // READ_FOR_EACH + 1]] = Polarity.NEUTRAL
         chosen = [
             (texts[at], polarity)

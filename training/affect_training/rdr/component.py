@@ -6,6 +6,7 @@ weights.safetensors   what training changed: adapters and heads in fp16, or ever
 
 import dataclasses
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,13 +82,20 @@ def build(config: ComponentConfig, seed: int = 0) -> Any:
     return model
 
 
-def train(model: nn.Module, losses: Losses, config: ComponentConfig, settings: ComponentSettings) -> None:
-    """Fit the model and write its checkpoint."""
+def train(
+    model: nn.Module,
+    losses: Losses,
+    config: ComponentConfig,
+    settings: ComponentSettings,
+    finish: Callable[[], None] = lambda: None,
+) -> None:
+    """Fit the model, `finish` it, and write its checkpoint."""
     model.to(DEVICE)
     trained = _trained(model)
     groups = [{"params": list(trained.values()), "lr": settings.learning_rate}]
     with disable_input_dtype_casting(model):  # adapters would turn each input into fp32, and autocast turn it back
         fit(model, groups, losses, settings.steps, settings)
+    finish()
     kind = torch.float16 if config.lora_rank or config.architecture else torch.float32
     save_file({name: value.detach().to(kind).contiguous() for name, value in trained.items()}, settings.out / WEIGHTS)
     config.save(settings.out)

@@ -25,6 +25,7 @@ from affect_training.rdr.annotator import LocalDiscriminator
 from affect_training.rdr.labels import read_goemotions_votes, read_labelled, read_rewrites
 
 LABEL_SHARE = 0.2  # of a labelled text's target, beside the teacher's odds
+DOUBT = 1.5  # in log-odds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +68,19 @@ def train_discriminator(settings: DiscriminatorSettings) -> None:
         logits = model(torch.from_numpy(padded([rows[at] for at in batches[step]])).to(DEVICE))
         return {"total": functional.cross_entropy(logits.float(), targets[batches[step]].to(DEVICE), weights)}
 
-    component.train(model, losses, config, settings)
+    def finish() -> None:
+        if not targets[:, Polarity.NEUTRAL].any():
+            call_doubt_neutral([each for each in model.head.modules() if isinstance(each, nn.Linear)][-1])
+
+    component.train(model, losses, config, settings, finish)
+
+
+@torch.no_grad()
+def call_doubt_neutral(head: nn.Linear) -> None:
+    """For a head that learnt two polarities. Else it would give one to "Overall," too, and no rewrite would pass."""
+    for values, neutral in ((head.weight, 0.0), (head.bias, DOUBT)):
+        lead = values[Polarity.POSITIVE] - values[Polarity.NEGATIVE]
+        values[Polarity.POSITIVE], values[Polarity.NEUTRAL], values[Polarity.NEGATIVE] = lead, neutral, -lead
 
 
 def _labelled(settings: DiscriminatorSettings) -> tuple[list[str], Tensor]:
