@@ -130,8 +130,8 @@ def test_a_light_discriminator_learns_and_exports(components, tmp_path, architec
 def test_two_polarities_are_enough(components, tmp_path):
     rows = "".join(f"{row[name]},{name}\n" for row in REWRITES for name in ("positive", "negative"))
     (data := tmp_path / "reviews.csv").write_text("text,polarity\n" + rows)
-    flags = "--base-model", components / "roberta", "--lora-rank", 0, "--steps", 150, "--out", tmp_path / "discriminator"
-    tiny.run("train", "discriminator", "--data", data, "--learning-rate", 3e-3, *flags)
+    flags = "--base-model", components / "roberta", "--lora-rank", 0, "--out", tmp_path / "discriminator"
+    tiny.run("train", "discriminator", "--data", data, "--steps", 150, "--learning-rate", 3e-3, *flags)
     logits = LocalDiscriminator(tmp_path / "discriminator").logits([REWRITES[0]["positive"], REWRITES[0]["negative"]])
     assert (logits.argmax(1).tolist(), logits.mean(0).argmax()) == ([0, 2], 1)  # halfway between them is neutral
     flags = "--discriminator", tmp_path / "discriminator", "--base-model", components / "gpt2", "--steps", 1
