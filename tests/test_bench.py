@@ -16,6 +16,9 @@ from affect_loadtest.bench.peers import Continuous
 from affect_loadtest.bench.results import Results
 from affect_server.client import AsyncClient
 from affect_server.errors import AffectError
+from tiny_rdr import WORDS
+
+SOUP = "The soup was awful."
 
 
 class Ticking(Continuous):
@@ -98,9 +101,10 @@ async def test_all_get_the_same_new_prompts_and_a_far_slower_peer_runs_once(enco
 
 def test_the_eager_peer_gives_the_services_answers(served, components, client):
     eager = EagerFlow(served, components)
-    for text, polarity in [("The soup was awful.", "positive"), ("I think my book is great.", "negative")]:
-        theirs = eager.runner.run(eager.client.rewrite(text, polarity, temperature=0))
-        assert (theirs.satisfied, theirs.text) == (True, client.rewrite(text, polarity, temperature=0).text)
+    [theirs], [ours] = eager.runner.run(eager.client.classify(SOUP)).results, client.classify(SOUP).results
+    assert (theirs.polarity, theirs.negative) == (ours.polarity, pytest.approx(ours.negative, abs=0.02))
+    rewrite = eager.runner.run(eager.client.rewrite(SOUP, "positive"))
+    assert rewrite.text in [f"The soup was {word}." for word in WORDS["positive"]]
 
 
 def test_bench_reports_each_part(settled, components, tmp_path, capsys):

@@ -130,7 +130,14 @@ class AffectService(pb_grpc.AffectServiceServicer):
         emit: Callable[[str], None] | None,
     ) -> dict[str, Any]:
         """The fields of the last message. Text that comes before it goes to `emit`, if there is one."""
-        arrived_at = time.monotonic()
+        arrived_at, silent = time.monotonic(), True
+
+        def note_text() -> None:
+            nonlocal silent
+            if silent:
+                telemetry.FIRST_TEXT_SECONDS.labels(*model.labels).observe(time.monotonic() - arrived_at)
+            silent = False
+
         with self._admitted(
             "generate", self._generating, (*PARTS, SCREENER), request.model_versions, context
         ) as models:
@@ -138,7 +145,7 @@ class AffectService(pb_grpc.AffectServiceServicer):
             with telemetry.stage("validate"):
                 asked = validate(request, model.encoder, self._settings)
             screen = self._screen(models)
-            screened, unsent, first_text_at = ScreenedReply(screen), "", 0.0
+            screened, unsent = ScreenedReply(screen), ""
             if asked.best_of > 1:
                 written = await model.best_first(asked)
                 flags = await screen.flags([text for _, text in written])
@@ -151,11 +158,10 @@ class AffectService(pb_grpc.AffectServiceServicer):
                             text, unsent = await screened.add(unsent, last=False), ""
                             if text:
                                 emit(text)
-                                first_text_at = first_text_at or time.monotonic()
+                                note_text()
             text = await screened.add(unsent, last=True)
         if emit:
-            first_text_at = first_text_at or time.monotonic()
-            telemetry.FIRST_TEXT_SECONDS.labels(*model.labels).observe(first_text_at - arrived_at)
+            note_text()
         _record_times(reply, arrived_at, model.labels)
         assert reply.finish is not None
         return {

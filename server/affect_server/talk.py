@@ -22,7 +22,7 @@ CHAT_HELP = (
 @dataclass(frozen=True, kw_only=True)
 class TalkSettings(SamplingSettings):
     emotion: str | None = flag(f"the emotion to show; the shipped ones are {', '.join(EMOTIONS)}", None)
-    control_strength: float | None = flag("from 0, which ignores emotion and content, to 2 (default: 1)", None)
+    control_strength: float | None = flag("from 0, the dialogue model alone, to 2 (default: 1)", None)
     best_of: int | None = flag("write up to 8 replies, and print the best (default: 1)", None)
     content: str | None = flag("a phrase to work into the reply", None)
     require_content: bool = flag("guarantee that the reply holds the content", False)

@@ -31,7 +31,6 @@ from affect_training.rdr import component
 
 class EagerFlow:
     def __init__(self, root: Path, checkpoints: Path) -> None:
-        torch.set_grad_enabled(False)
         self._repository, self.runner = Repository(root), asyncio.Runner()
         loaded = [component.load(path.parent) for path in checkpoints.glob(f"*/{component.ComponentConfig.FILE}")]
         self._models = {

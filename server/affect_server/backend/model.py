@@ -32,5 +32,5 @@ class TritonPythonModel:
             outputs["next_states"] = self._part.forward(*step)
         outputs["held_slots"] = np.array([len(self._part.slots.held)], np.int64)
         return triton.InferenceResponse(
-            [triton.Tensor(name, outputs[name]) for name in request.requested_output_names()]
+            [triton.Tensor(name, outputs[name]) for name in request.requested_output_names() if name in outputs]
         )

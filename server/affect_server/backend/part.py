@@ -51,7 +51,8 @@ class Part:
         if states is not None and self.manifest.condition == "prefix":  # the ECC-layer, which adds to LM_A's states
             for chunk in chunks:
                 if extra := sequences[owners[chunk.slot], Field.EXTRA_CONTROL] / UNIT:
-                    output[chunk.rows] += extra * (output[chunk.rows] - states[chunk.rows, : output.shape[1]])
+                    plain = states[chunk.rows, : output.shape[1]]
+                    output[chunk.rows] = plain + (1 + extra) * (output[chunk.rows] - plain)
         if not np.isfinite(output).all():  # the next part would round it to integers, and hide it
             raise ValueError(f"{self.manifest.model}'s output is not finite")
         for chunk, key in keys.items():

@@ -65,7 +65,7 @@ class EvaluateSettings(Access, Judges):
     repository: Path | None = flag("score a copy of this model repository instead", None)
     checkpoint: tuple[Path, ...] = flag("score these, on top of --repository or else of the shipped weights", ())
     control_strength: float | None = flag("for every Generate call", None)
-    best_of: int | None = flag("the same", None)
+    best_of: int | None = flag("for every Generate call", None)
     baseline_server: str | None = flag("compare with this service; the other baseline flags are as above", None)
     baseline_pin: tuple[str, ...] = flag("compare with these versions", ())
     baseline_repository: Path | None = flag("compare with this repository", None)
