@@ -1,7 +1,6 @@
 import shutil
 
 import grpc
-import numpy as np
 import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
@@ -20,6 +19,7 @@ from affect_server.rdr.bank import read_entries
 from affect_server.reply import Reply, Request, Sampling
 from affect_server.repository import PARTS, Manifest, Repository
 from affect_server.scheduler import Limits, Scheduler
+from affect_server.step import read_results
 from affect_training.examples import Example
 from affect_training.rdr import component
 
@@ -138,13 +138,14 @@ def test_a_generator_scores_text_as_pytorch_does(components, repository):
     tiny.run("export", "--checkpoint", components / "neutral", "--repository", repository, "--precision", "fp32")
     model, config = component.load(components / "neutral")
     example = Example(Prompt((3,)), component.prompt_encoder(config).encode("The soup was there."))
-    reply = Reply(Request(example.prompt, Sampling(seed=0, max_tokens=64)), None, ())
+    reply = Reply(Request(example.prompt, Sampling(seed=0, max_tokens=64), scoring=True), None, ())
     reply.tokens += example.reply
     scheduler = Scheduler(Limits(), 0)
     scheduler.add(reply)
-    step, scores = scheduler.next_batch(0).step, np.zeros(1)
+    step = scheduler.next_batch(0).step
     part = Part(repository / "neutral_generator" / "2", PartSettings())
-    predictions = part.predict(step.sequences, step.tokens, None, scoring=True)
-    Chooser(repository, part).choose(step.sequences, predictions, step.sampling, scores)
+    tokens = Chooser(repository, part).choose(
+        step.sequences, part.predict(step.sequences, step.tokens, None), step.sampling
+    )
     expected = model([example]).log_softmax(1)[range(len(example.reply)), example.reply].sum()
-    assert scores[0] == pytest.approx(expected.item(), abs=1e-3)
+    assert read_results(step.sequences, tokens)[0].log_probability == pytest.approx(expected.item(), abs=1e-3)
