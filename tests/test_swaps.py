@@ -129,7 +129,6 @@ def test_every_model_swaps_both_ways_and_rolls_back(operator, source, model):
         ("ecc_layer", lambda folder, _: edit_manifest(folder, head_size=16), "could not run"),
         ("lm_a", lambda folder, _: edit_manifest(folder, max_positions="many"), "TypeError"),
         *((model, not_finite, "not finite") for model in (*PARTS, "discriminator", "matcher", "neutral_generator")),
-        ("lm_b", ruined, "quality probe"),
         ("retriever", lambda folder, _: edit_floats(folder, lambda values: values[::-1]), "another encoder"),
         ("ecc_layer", lambda folder, _: edit_manifest(folder, backbone="other"), "trained for the backbone other"),
         ("screener", lambda folder, _: edit_manifest(folder, language="zh"), "language zh"),
@@ -146,6 +145,18 @@ def test_a_bad_version_is_refused_with_the_reason(operator, source, exported, ca
     assert re.search(cause, capsys.readouterr().err)
     assert operator.versions() == before
     assert all(operator.repository.versions(name) == [before[name]] for name in {model} - {"matcher"})
+
+
+def test_a_ruined_decoder_fails_the_quality_probe(settled, source, tmp_path, capsys):
+    """On lines that the tiny model has learnt. On the built-in ones it is hardly better than a ruined one."""
+    pairs = zip(tiny.TURNS[::6], tiny.KEYWORDS.values(), strict=False)
+    rows = [{"context": turn, "reply": f"{word} {word} {word} it is 0", "label": "neutral"} for turn, word in pairs]
+    (tmp_path / "probes.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with local_service(settled, "--flows=generate", f"--probes={tmp_path / 'probes.jsonl'}") as service:
+        ruined(folder := source("lm_b"), None)
+        assert Operator(service, settled).models("publish", "lm_b", folder) == 1
+        assert "on the quality probe" in capsys.readouterr().err
+        assert Repository(settled).versions("lm_b") == [1]
 
 
 def test_the_quality_probe_takes_the_operators_lines_and_can_be_skipped(settled, source, components, tmp_path, capsys):
