@@ -98,7 +98,7 @@ def test_emphasis_goes_to_the_first_token_that_shows_the_emotion():
     evidence = emphasis.emotion_evidence([[(plain, happy)] * 500, [(plain, sad)] * 500], 4)
     reply = (plain, happy, happy)
     batch = Batch.of([Prompt((0, 0), emotion=1), Prompt((0, 0))], [reply[:-1]] * 2, CPU)
-    weights = emphasis.emotion_weights(batch.reply, torch.tensor(reply * 2), evidence, power=1)
+    weights = emphasis.emotion_gains(batch.reply, torch.tensor(reply * 2), evidence).exp()
     assert weights.tolist() == pytest.approx([1, 2, 1, 1, 1, 1], abs=0.05)
 
 

@@ -25,15 +25,18 @@ from affect_training.emphasis import Emphasis, emotion_evidence
 from affect_training.examples import Example, batch_of, draw_examples, label, pools_of, usable_pairs
 from affect_training.language_model import DialogueSettings, lower_frozen_precision
 from affect_training.loop import DEVICE, autocast, fit, length_batches
+from affect_training.topics import Swaps, Topics
 
 
 @dataclass(frozen=True, kw_only=True)
 class EccLayerSettings(DialogueSettings):
     language_model: Path = flag("checkpoint from stage 1")
+    warm_start: bool = flag("go on from the ECC-layer that --language-model has, with its emotions and split", False)
     labeller: Path | None = flag("emotion classifier that labels the replies (default: the data's own labels)", None)
     emotions: tuple[str, ...] = flag("NAME, or NAME=a sentence that describes it (default: every label)", ())
     split: int | None = flag("blocks in LM_A (default: a quarter of them)", None, low=1)
-    max_pairs: int = flag("most replies to label and draw from", 135_000, low=1)
+    max_pairs: int = flag("most replies to read", 135_000, low=1)
+    topical_share: float = flag("share of them to learn from, the closest to their contexts first", 1.0, low=0, high=1)
     min_confidence: float = flag("least probability at which a label is used", 0.7, low=0, high=1)
     steps: int = flag("optimiser steps", 1200, low=1)
     batch_size: int = flag("replies in a step", 32, low=1)
@@ -43,6 +46,7 @@ class EccLayerSettings(DialogueSettings):
     content_emphasis: float = flag(
         "how many times more it counts to start the content, and not to end before", 4.0, low=0
     )
+    topic_emphasis: float = flag("how much more the tokens count that take up the context's topic", 6.0, low=0)
     autoregressive_weight: float = flag("weight of the loss on replies with no condition", 1.0, low=0)
     reconstruction_weight: float = flag("weight of the loss on replies with content", 1.0, low=0)
     emotion_weight: float = flag("weight of the loss on replies with an emotion", 1.0, low=0)
@@ -51,41 +55,32 @@ class EccLayerSettings(DialogueSettings):
 
 
 def train_ecc_layer(settings: EccLayerSettings) -> None:
-    config = checkpoint.CheckpointConfig.load(settings.language_model)
     own = (
         {}
         if settings.labeller
         else {t.text: t.emotion for path in settings.data for ts in read_turns(path) for t in ts[1:] if t.emotion}
     )
-    names = EmotionClassifier.load(settings.labeller).classes if settings.labeller else sorted(set(own.values()))
-    if not (emotions := sentences_of(names, settings.emotions)):
-        raise AffectError("--data gives no reply an emotion; label some, or give a --labeller")
-    config = dataclasses.replace(
-        config,
-        emotions=emotions,
-        shortlist_size=0,
-        training=config.training | {"ecc_layer": checkpoint.record_of(settings)},
-    )
+    torch.manual_seed(settings.seed)
+    config = dataclasses.replace(checkpoint.CheckpointConfig.load(settings.language_model), shortlist_size=0)
+    stage = f"ecc_layer_{sum(name.startswith('ecc_layer') for name in config.training) + 1}"
+    config.training[stage if settings.warm_start else "ecc_layer"] = checkpoint.record_of(settings)
+    if settings.warm_start:
+        if settings.emotions or settings.split:
+            raise AffectError("--warm-start keeps the layer's emotions and split; leave out --emotions and --split")
+        model = checkpoint.load_eccrg(settings.language_model)
+        model.ecc.requires_grad_(True)
+    else:
+        model, config = _new_layer(settings, config, own)
     encoder = checkpoint.load_encoder(config)
-    gpt2 = checkpoint.load_language_model(settings.language_model)
-    blocks = gpt2.config.n_layer
-    config = dataclasses.replace(
-        config, split=settings.split or max(blocks // 4, 1), ecc_inner_size=2 * gpt2.config.n_embd
-    )
-    if config.split >= blocks:
-        raise AffectError(f"--split must be below the model's {blocks} blocks; got {config.split}")
-    examples, evidence = _examples(settings, own, encoder, gpt2.config.vocab_size)
-    emphasis = Emphasis(evidence, settings.emotion_emphasis, settings.content_emphasis, encoder.separator)
+    examples, emphasis = _examples(settings, own, encoder, model.gpt2.wte.weight)
     batches = length_batches(
         examples, lambda example: len(example.prompt.context), settings.batch_size, settings.steps, settings.seed
     )
-
-    torch.manual_seed(settings.seed)
-    model = Eccrg(gpt2, config.split, config.ecc_inner_size, len(emotions))
-    adversaries = Adversaries(model.size, len(emotions))
-    lower_frozen_precision(model, gpt2)
+    adversaries = Adversaries(model.size, len(config.emotions))
+    lower_frozen_precision(model, model.language_model)
     both = nn.ModuleDict({"model": model, "adversaries": adversaries}).to(DEVICE)
-    _measure_states(model, examples[:256])
+    if not settings.warm_start:
+        _measure_states(model, examples[:256])
 
     def losses(step: int) -> dict[str, Tensor]:
         batch = batch_of(batches[step], DEVICE)
@@ -93,7 +88,7 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
         final = model.final_states(batch)
         keep_states(settings.out, step, final, targets)
         logits = model.head(final)
-        surprisal = emphasis.token_losses(batch.reply, logits, targets)
+        surprisal = emphasis.token_losses(batch, logits, targets)
 
         # A reply with both conditions counts half to each loss. With weights of 1, they add up to the tokens' mean.
         content = (batch.reply.rows[:, Column.ROLE] != Role.FREE).float()
@@ -125,18 +120,29 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
     config.save(settings.out)
 
 
+def _new_layer(
+    settings: EccLayerSettings, config: checkpoint.CheckpointConfig, own_labels: dict[str, str]
+) -> tuple[Eccrg, checkpoint.CheckpointConfig]:
+    names = EmotionClassifier.load(settings.labeller).classes if settings.labeller else sorted({*own_labels.values()})
+    if not (emotions := sentences_of(names, settings.emotions)):
+        raise AffectError("--data gives no reply an emotion; label some, or give a --labeller")
+    gpt2 = checkpoint.load_language_model(settings.language_model)
+    blocks, inner_size = gpt2.config.n_layer, 2 * gpt2.config.n_embd
+    if (split := settings.split or max(blocks // 4, 1)) >= blocks:
+        raise AffectError(f"--split must be below the model's {blocks} blocks; got {split}")
+    config = dataclasses.replace(config, emotions=emotions, split=split, ecc_inner_size=inner_size)
+    return Eccrg(gpt2, split, inner_size, len(emotions)), config
+
+
 def _examples(
-    settings: EccLayerSettings, own_labels: dict[str, str], encoder: PromptEncoder, vocabulary_size: int
-) -> tuple[list[Example], Tensor]:
-    """The run's examples, and each token's evidence for each emotion."""
+    settings: EccLayerSettings, own_labels: dict[str, str], encoder: PromptEncoder, embeddings: Tensor
+) -> tuple[list[Example], Emphasis]:
     rng = random.Random(settings.seed)
-    pairs = [
-        pair
-        for dialogues, share in settings.read()
-        for pair in usable_pairs(dialogues, round(share * settings.max_pairs), rng)
-    ]
-    if not pairs:
+    files = [usable_pairs(dialogues, round(share * settings.max_pairs), rng) for dialogues, share in settings.read()]
+    if not any(files):
         raise AffectError("--data has no reply of a usable length, from 4 words to 160 characters")
+    topics = Topics(embeddings, encoder, [pair[-1] for pairs in files for pair in pairs])
+    pairs = [pair for own in files if own for pair in topics.most_topical(own, settings.topical_share)]
     texts = [pair[-1] for pair in pairs]
     labels = (
         label(texts, settings.labeller, settings.min_confidence)
@@ -145,9 +151,12 @@ def _examples(
     )
     pools = pools_of(pairs, labels, encoder.emotions)
     print(f"{len(pairs)} replies; labels:", ", ".join(f"{name} {len(pool)}" for name, pool in pools.items()))
-    examples = draw_examples(pairs, pools, encoder, settings.steps * settings.batch_size, settings.swapped_share, rng)
     replies = [[encoder.encode(pair[-1]) for pair in pool] for pool in pools.values()]
-    return examples, emotion_evidence(replies, vocabulary_size).to(DEVICE)
+    evidence, count = emotion_evidence(replies, len(embeddings)), settings.steps * settings.batch_size
+    swaps = Swaps(topics, pairs, labels)
+    examples = draw_examples(pairs, pools, encoder, evidence, swaps, count, settings.swapped_share, rng)
+    weights = settings.emotion_emphasis, settings.content_emphasis, settings.topic_emphasis
+    return examples, Emphasis(evidence.to(DEVICE), topics.vectors.to(DEVICE), *weights, encoder.separator)
 
 
 @torch.no_grad()

@@ -138,6 +138,7 @@ class Eccrg(nn.Module):
 
     def __init__(self, language_model: GPT2LMHeadModel, split: int, ecc_inner_size: int, emotion_count: int) -> None:
         super().__init__()
+        self.language_model = language_model
         self.gpt2 = language_model.transformer
         self.head = language_model.lm_head
         self.heads: int = language_model.config.n_head

@@ -1,4 +1,4 @@
-"""Loss weights for the few tokens that obey the condition.
+"""Loss weights for the few tokens that obey the condition, or take up the context's topic.
 
 In a true reply the condition agrees with the context, and decides a token or two out of twenty. Trained on all tokens
 alike, the ECC-layer learns it slowly and then lets the context overrule it. Weighting a token by w makes the trained
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from affect_server.prompt import Column, Role
-from affect_training.eccrg import Segment
+from affect_training.eccrg import Batch, Segment
+from affect_training.topics import damped
 
 PRIOR_COUNT = 20  # a token seen much less often than this is taken to say nothing of emotion
 MAX_WEIGHT = 12
@@ -35,8 +36,8 @@ def emotion_evidence(replies_by_emotion: Sequence[Sequence[Sequence[int]]], voca
     return ((seen * shares + PRIOR_COUNT / counts.shape[1]) / (seen + PRIOR_COUNT)).log()
 
 
-def emotion_weights(reply: Segment, targets: Tensor, evidence: Tensor, power: float) -> Tensor:
-    """How many times likelier each target makes the requested emotion, to the `power`.
+def emotion_gains(reply: Segment, targets: Tensor, evidence: Tensor) -> Tensor:
+    """By how many nats each target makes the requested emotion likelier.
 
     Once the reply has shown the emotion there is nothing left to gain, so repeating it is not favoured.
     """
@@ -44,24 +45,34 @@ def emotion_weights(reply: Segment, targets: Tensor, evidence: Tensor, power: fl
     after = lent.cumsum(1)
     gains = reply.pack(after.log_softmax(-1) - (after - lent).log_softmax(-1))  # [tokens, emotions]
     asked = reply.rows[:, Column.EMOTION]
-    gain = gains.gather(1, (asked - 1).clamp(min=0)[:, None])[:, 0] * (asked > 0)
-    return (power * gain).exp().clamp(max=MAX_WEIGHT)
+    return gains.gather(1, (asked - 1).clamp(min=0)[:, None])[:, 0] * (asked > 0)
+
+
+def topic_gains(batch: Batch, targets: Tensor, vectors: Tensor) -> Tensor:
+    """How much each target adds to the cosine of the reply with its context. A word said twice adds little."""
+    context = damped(batch.context.pad(vectors[batch.context.rows[:, Column.TOKEN]]).sum(1, keepdim=True))
+    cosines = (damped(batch.reply.pad(vectors[targets]).cumsum(1)) * context).sum(-1, keepdim=True)
+    return batch.reply.pack(cosines.diff(dim=1, prepend=torch.zeros_like(cosines[:, :1])))[:, 0]
 
 
 @dataclass(frozen=True)
 class Emphasis:
     evidence: Tensor
+    topic_vectors: Tensor
     emotion: float
     content: float
+    topic: float
     end_token: int
 
-    def token_losses(self, reply: Segment, logits: Tensor, targets: Tensor) -> Tensor:
+    def token_losses(self, batch: Batch, logits: Tensor, targets: Tensor) -> Tensor:
         """Each target's weighted surprisal, plus a penalty for any chance of ending while content is owed."""
         pairs = torch.stack([targets, torch.full_like(targets, self.end_token)], 1)
         chosen, ending = logits.float().log_softmax(-1).gather(1, pairs).unbind(1)
-        role = reply.rows[:, Column.ROLE]
+        reply, role = batch.reply, batch.reply.rows[:, Column.ROLE]
         starts = (role == Role.PENDING) & (targets == reply.rows[:, Column.CUE])
         lateness = 1 + reply.places % reply.mask.shape[1] / LATE_TOKENS  # or a reply would ramble on without starting
-        weights = emotion_weights(reply, targets, self.evidence, self.emotion) + self.content * starts * lateness
+        gains = self.emotion * emotion_gains(reply, targets, self.evidence)
+        gains = gains + self.topic * topic_gains(batch, targets, self.topic_vectors)
+        weights = gains.exp().clamp(max=MAX_WEIGHT) + self.content * starts * lateness
         owed = (role == Role.PENDING) | (role == Role.SAYING)
         return -weights * chosen + EARLY_END_PENALTY * self.content * owed * ending.exp()

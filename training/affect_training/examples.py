@@ -9,6 +9,7 @@ from pathlib import Path
 import regex
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from affect_server.errors import AffectError
 from affect_server.prompt import Prompt, PromptEncoder
@@ -16,6 +17,7 @@ from affect_server.rdr.words import UNSPACED
 from affect_training.classifier import EmotionClassifier
 from affect_training.corpora import Dialogue
 from affect_training.eccrg import Batch
+from affect_training.topics import Swaps
 
 MAX_REPLY_CHARACTERS = 160
 MAX_REPLY_TOKENS = 48
@@ -24,12 +26,12 @@ MIN_REPLY_WORDS = 4  # shorter ones are mostly stock phrases
 CONTEXT_BUDGETS = {24: 0.6, 48: 0.32, 112: 0.08}
 # The share of examples that has (an emotion, content). Users give phrases; the paper gives the whole reply.
 CONDITIONS = {
-    (True, None): 0.45,
-    (True, "phrase"): 0.15,
+    (True, None): 0.50,
+    (True, "phrase"): 0.22,
     (True, "reply"): 0.01,
-    (False, "phrase"): 0.26,
+    (False, "phrase"): 0.16,
     (False, "reply"): 0.03,
-    (False, None): 0.10,
+    (False, None): 0.08,
 }
 PHRASE_WORDS = {1: 0.15, 2: 0.2, 3: 0.35, 4: 0.15, 6: 0.1, 9: 0.05}
 
@@ -85,11 +87,13 @@ def draw_examples(
     pairs: Sequence[Dialogue],
     pools: dict[str, list[Dialogue]],
     encoder: PromptEncoder,
+    evidence: Tensor,
+    swaps: Swaps,
     count: int,
     swapped_share: float,
     rng: random.Random,
 ) -> list[Example]:
-    """`count` examples, in which each emotion is asked for equally often."""
+    """`count` examples, in which each emotion is asked for equally often. `evidence` is [vocabulary, emotions]."""
     decks: dict[str | None, list[Dialogue]] = {}
     examples = []
     for has_emotion, kind in rng.choices(list(CONDITIONS), list(CONDITIONS.values()), k=count):
@@ -99,12 +103,15 @@ def draw_examples(
             decks[emotion] = rng.sample(source, len(source))
         *context, text = decks[emotion].pop()
         if (emotion or kind) and rng.random() < swapped_share:  # callers ask for what the context does not suggest
-            *context, _ = rng.choice(pairs)
+            context = list(swaps.context_for(text, emotion, rng))
         [budget] = rng.choices(list(CONTEXT_BUDGETS), list(CONTEXT_BUDGETS.values()))
         turns = encoder.fit(context, budget) or [encoder.encode(context[-1])[-48:]]
         reply = encoder.encode(text)[:MAX_REPLY_TOKENS]
-        content = reply if kind == "reply" else encoder.encode(_phrase(text, rng))[:MAX_REPLY_TOKENS] if kind else ()
-        examples.append(Example(encoder.prompt(turns, content, emotion), reply))
+        content = reply if kind == "reply" else encoder.encode(_phrase(text, rng)) if kind else ()
+        if emotion and kind == "phrase":  # or the layer would leave it to the phrase to show the emotion
+            shown = evidence[:, list(pools).index(emotion)]
+            content = min(content, encoder.encode(_phrase(text, rng)), key=lambda own: float(shown[list(own)].mean()))
+        examples.append(Example(encoder.prompt(turns, content[:MAX_REPLY_TOKENS], emotion), reply))
     return examples
 
 
