@@ -33,13 +33,22 @@ def test_both_precisions_pass_the_gate_and_record_it(checkpoint, repository):
     assert [Repository(repository).versions(part) for part in PARTS] == [[1, 2]] * 3
 
 
-@pytest.mark.parametrize(("precision", "error"), [("fp32", 1.01), ("int8", 2.0)])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1.01), ("fp16", 1.2), ("int8", 2.0)])
 def test_a_wrong_graph_fails_the_gate_and_leaves_nothing(checkpoint, tmp_path, monkeypatch, capsys, precision, error):
     right = Affine.of
     monkeypatch.setattr(Affine, "of", lambda layer: Affine(right(layer).weight * error, right(layer).bias))
     assert main(["export", f"--checkpoint={checkpoint}", f"--repository={tmp_path}", f"--precision={precision}"]) == 1
     assert "fails the parity gate" in capsys.readouterr().err
     assert not list(tmp_path.rglob("model.onnx*"))
+
+
+def test_fp16_passes_its_gate_on_a_cpu(checkpoint, components, tmp_path):
+    for source in (checkpoint, components / "affective"):
+        tiny.run("export", "--checkpoint", source, "--repository", tmp_path, "--precision", "fp16")
+    for model in ("lm_b", "affective_generator"):
+        manifest = Manifest.load(tmp_path / model / "1")
+        assert manifest.precision == "fp16"
+        assert 0 < abs(manifest.parity["kl"]) < 0.001
 
 
 def test_parts_are_versioned_separately(checkpoint, repository):
@@ -145,7 +154,7 @@ def test_a_generator_scores_text_as_pytorch_does(components, repository):
     step = scheduler.next_batch(0).step
     part = Part(repository / "neutral_generator" / "2", PartSettings())
     tokens = Chooser(repository, part).choose(
-        step.sequences, part.predict(step.sequences, step.tokens, None), step.sampling
+        step.sequences, *part.predict(step.sequences, step.tokens, None), step.sampling
     )
     expected = model([example]).log_softmax(1)[range(len(example.reply)), example.reply].sum()
     assert read_results(step.sequences, tokens)[0].log_probability == pytest.approx(expected.item(), abs=1e-3)

@@ -13,7 +13,10 @@ MICROSOFT = "com.microsoft"
 
 
 class GraphBuilder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, real: type[np.floating[Any]]) -> None:
+        """Constants in fp32 are stored as `real`."""
+        self._real = np.dtype(real)
+        self.real = helper.np_dtype_to_tensor_dtype(self._real)
         self._path = path
         self._weights = path.with_name(path.name + ".data")
         self._numbers = itertools.count()
@@ -35,6 +38,7 @@ class GraphBuilder:
 
     def constant(self, value: Any) -> str:
         array = value.detach().contiguous().numpy() if isinstance(value, Tensor) else np.asarray(value)
+        array = array.astype(self._real, copy=False) if array.dtype == np.float32 else array
         name = f"constant_{next(self._numbers)}"
         if array.nbytes < 2**16:
             tensor = numpy_helper.from_array(array, name)

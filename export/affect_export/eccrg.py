@@ -11,7 +11,7 @@ from affect_export import graphs
 from affect_export.calibration import watching
 from affect_export.layers import LayerBuilder, Precision
 from affect_export.manifests import decoder_manifest, end_tokens
-from affect_export.parity import check_parity
+from affect_export.parity import Target, check_parity
 from affect_export.probes import calibration_examples, gate_examples
 from affect_server.errors import AffectError
 from affect_server.prompt import PromptEncoder
@@ -23,13 +23,13 @@ from affect_training.examples import Example, batch_of
 
 
 def stage_eccrg(
-    source: Path, wanted: list[str], staging: Staging, precision: Precision, parity_data: Path | None
+    source: Path, wanted: list[str], staging: Staging, target: Target, parity_data: Path | None
 ) -> dict[str, float]:
     """Stage the wanted parts. The others are written too, since the gate needs them all."""
     backbone = checkpoint.backbone_fingerprint(source)
     _check_partners(staging.repository, wanted, backbone)
     folders = {part: staging.add(part) if part in wanted else staging.root / part for part in PARTS}
-    return _write(source, backbone, folders, precision, parity_data)
+    return _write(source, backbone, folders, target, parity_data)
 
 
 def _check_partners(repository: Repository, wanted: list[str], backbone: str) -> None:
@@ -41,7 +41,7 @@ def _check_partners(repository: Repository, wanted: list[str], backbone: str) ->
 
 
 def _write(
-    source: Path, backbone: str, folders: dict[str, Path], precision: Precision, parity_data: Path | None
+    source: Path, backbone: str, folders: dict[str, Path], target: Target, parity_data: Path | None
 ) -> dict[str, float]:
     config = checkpoint.CheckpointConfig.load(source)
     with tqdm(
@@ -66,22 +66,22 @@ def _write(
         with watching(model, [model.ecc.qkv, *(block.attn.c_attn for block in (*model.lm_a, *model.lm_b))]) as spreads:
             logits([longest])
             logits([example for example in samples if example is not longest])
-        manifests = _manifests(model, config, encoder, backbone, precision)
+        manifests = _manifests(model, config, encoder, backbone, target.precision)
         for part, build in zip(PARTS, (graphs.lm_a, graphs.ecc_layer, graphs.lm_b), strict=True):
             begin(f"writing {part}")
             folders[part].mkdir(parents=True, exist_ok=True)
-            graph = LayerBuilder(folders[part] / "model.onnx", precision, spreads)
+            graph = LayerBuilder(folders[part] / "model.onnx", target.precision, spreads)
             build(graph, model)
             graph.save()
             manifests[part].save(folders[part])
         if drafter:
-            graph = LayerBuilder(folders["lm_b"] / "drafter.onnx", precision, {})
+            graph = LayerBuilder(folders["lm_b"] / "drafter.onnx", "int8", {})
             graphs.drafter(graph, model, drafter)
             graph.save()
             manifests["lm_b"] = dataclasses.replace(manifests["lm_b"], shortlist=drafter.shortlist.tolist())
         encoder.tokenizer.save(str(folders["lm_a"] / "tokenizer.json"))
         begin("checking parity")
-        parity = check_parity(logits, list(folders.values()), precision, examples, encoder.separator)
+        parity = check_parity(logits, list(folders.values()), target, examples, encoder.separator)
         for part in PARTS:
             dataclasses.replace(manifests[part], parity=parity).save(folders[part])
         begin("done")

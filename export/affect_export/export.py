@@ -8,9 +8,11 @@ from pathlib import Path
 
 import torch
 
+from affect_export.devices import Device, set_device, target_of
 from affect_export.eccrg import stage_eccrg
 from affect_export.generators import stage_generator
 from affect_export.layers import Precision
+from affect_export.parity import Target
 from affect_export.stateless import check_format, set_backend, stage_stateless
 from affect_server.errors import AffectError
 from affect_server.flags import flag
@@ -28,7 +30,8 @@ STARTER_BANK = Path(__file__).parent / "starter_bank.tsv"
 class ExportSettings:
     checkpoint: Path | None = flag("checkpoint folder (default: the shipped weights)", None)
     repository: Path = flag("Triton model repository", Path("model_repository"))
-    precision: Precision | None = flag("type of the weights and the KV cache (default: int8 where there is one)", None)
+    device: Device | None = flag("of the decoders (default: that in their configs, or cpu)", None)
+    precision: Precision | None = flag("of the weights and the KV cache (default: int8, or fp16 on a GPU)", None)
     format: Format | None = flag("of the stateless models (default: that of their versions, or onnx)", None)
     models: tuple[str, ...] = flag(f"which to add, of {', '.join(MODELS)} (default: all that the checkpoint has)", ())
     only_missing: bool = flag("add only the models that have no version yet", False)
@@ -50,6 +53,8 @@ def export(settings: ExportSettings) -> None:
     with staged(repository) as staging:
         wanted = repository.missing(settings.models or held) if settings.only_missing else settings.models or held
         formats = {model: check_format(repository, model, settings.format) for model in STATELESS if model in wanted}
+        decoders = [model for model in (*PARTS, *GENERATORS) if model in wanted]
+        targets = {model: target_of(repository, model, settings.device, settings.precision) for model in decoders}
         if settings.precision == "int8" and "torchscript" in formats.values():
             raise AffectError("TorchScript is exported in fp32 only; leave out --precision int8")
         if "retriever" in wanted and "discriminator" not in wanted and repository.missing(["discriminator"]):
@@ -57,10 +62,12 @@ def export(settings: ExportSettings) -> None:
         # In the order of `MODELS`, so that a retriever's replies are labelled by the new discriminator.
         for source in sorted(sources, key=lambda source: (MODELS.index(sources[source][0]), source)):
             if models := [model for model in sources[source] if model in wanted]:
-                parity = _stage(settings, source, models, formats.get(models[0]), staging)
+                parity = _stage(settings, source, models, (formats | targets)[models[0]], staging)
                 print(f"{source.name} parity:", ", ".join(f"{name} {value:.4g}" for name, value in parity.items()))
         for model, kind in formats.items():
             set_backend(repository, model, kind)
+        for model, target in targets.items():
+            set_device(repository, model, target)
     for added in staging.added:
         print("wrote", repository.folder(*added))
 
@@ -74,17 +81,19 @@ def _models_in(source: Path) -> tuple[str, ...]:
 
 
 def _stage(
-    settings: ExportSettings, source: Path, models: list[str], kind: Format | None, staging: Staging
+    settings: ExportSettings, source: Path, models: list[str], kind: Format | Target, staging: Staging
 ) -> dict[str, float]:
     """Stage the checkpoint's wanted models, and return the parity gate's figures."""
-    precision, model = settings.precision or "int8", models[0]
-    if model in PARTS:
-        return stage_eccrg(source, models, staging, precision, settings.parity_data)
-    if kind is None:
-        return stage_generator(source, staging.add(model), precision, settings.parity_data)
+    model = models[0]
+    if isinstance(kind, Target):
+        if model in PARTS:
+            return stage_eccrg(source, models, staging, kind, settings.parity_data)
+        return stage_generator(source, staging.add(model), kind, settings.parity_data)
     previous = staging.newest(model)[1] if staging.has(model) else None
     folder = staging.add(model)
-    parity = stage_stateless(source, folder, kind, precision, settings.parity_data)
+    parity = stage_stateless(
+        source, folder, kind, "fp32" if settings.precision == "fp32" else "int8", settings.parity_data
+    )
     if model == "retriever":  # a new encoder takes over the replies that are being served
         source = settings.replies or previous or STARTER_BANK
         entries = read_entries(source) if source.is_dir() else list(indexing.read_replies(source)[0])

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import TensorProto
 
 from affect_export.builder import MICROSOFT
 from affect_export.layers import Affine, LayerBuilder
@@ -21,12 +20,12 @@ def lm_a(graph: LayerBuilder, model: Eccrg) -> None:
     x = graph.node("Add", token, graph.node("Gather", model.gpt2.wpe.weight, _column(graph, Column.POSITION)))
     x = _blocks(graph, x, model.lm_a, model.heads)
     cue = graph.node("LayerNormalization", graph.node("Sub", cue, model.mean_embedding), torch.ones(model.size))
-    graph.output("output", graph.node("Concat", x, cue, axis=1), "token_count", 2 * model.size)
+    graph.states_out("output", graph.node("Concat", x, cue, axis=1), "token_count", 2 * model.size)
 
 
 def ecc_layer(graph: LayerBuilder, model: Eccrg) -> None:
     ecc, role = model.ecc, _column(graph, Column.ROLE)
-    states = graph.input("states", "token_count", 2 * model.size, kind=TensorProto.FLOAT)
+    states = graph.states_in("states", "token_count", 2 * model.size)
     state = graph.node("Split", states, also=("cue",), axis=1, num_outputs=2)
     standard = graph.node("Div", graph.node("Sub", state, ecc.mean), ecc.std)
     change = graph.node("Mul", graph.node("Gather", ecc.cue_gain.weight, role), graph.linear("cue", Affine.of(ecc.cue)))
@@ -38,15 +37,15 @@ def ecc_layer(graph: LayerBuilder, model: Eccrg) -> None:
     change = graph.node("Add", change, graph.feed_forward(x, ecc.ffn_norm, ecc.ffn_in, ecc.ffn_out))
     scales = torch.stack([ecc.std * (each >= Role.FREE) for each in Role])  # the context passes through unchanged
     changed = graph.node("Add", state, graph.node("Mul", change, graph.node("Gather", scales, role)))
-    graph.output("output", changed, "token_count", model.size)
+    graph.states_out("output", changed, "token_count", model.size)
 
 
 def lm_b(graph: LayerBuilder, model: Eccrg) -> None:
     """Gives logits for the rows in `last_index`, and their final states for the drafter."""
-    x = graph.input("states", "token_count", model.size, kind=TensorProto.FLOAT)
+    x = graph.states_in("states", "token_count", model.size)
     x = _blocks(graph, x, model.lm_b, model.heads, keep=graph.input("last_index", "output_count"))
     _logits(graph, x, model.gpt2)
-    graph.output("final_states", graph.norm(x, model.gpt2.ln_f), "output_count", model.size)
+    graph.states_out("final_states", graph.norm(x, model.gpt2.ln_f), "output_count", model.size)
 
 
 def generator(graph: LayerBuilder, model: Generator) -> None:
@@ -59,7 +58,7 @@ def generator(graph: LayerBuilder, model: Generator) -> None:
 
 def drafter(graph: LayerBuilder, model: Eccrg, network: Drafter) -> None:
     """From a final state and the token that followed it, the next final state and its logits over the shortlist."""
-    state = graph.input("states", "count", model.size, kind=TensorProto.FLOAT)
+    state = graph.states_in("states", "count", model.size)
     embeddings = model.gpt2.wte.weight - model.mean_embedding
     [token] = graph.lookup(network.embed(embeddings), graph.input("tokens", "count"))
     standard = graph.node("Div", graph.node("Sub", state, network.mean), network.std)
@@ -72,15 +71,15 @@ def drafter(graph: LayerBuilder, model: Eccrg, network: Drafter) -> None:
     out = Affine.of(network.state_out)
     out = Affine(out.weight * network.std, out.bias * network.std + network.mean)
     head = embeddings[network.shortlist].T
-    graph.output("next_states", graph.linear(x, out), "count", model.size)
-    graph.output("logits", graph.linear(x, Affine(out.weight @ head, out.bias @ head)), "count", head.shape[1])
+    graph.states_out("next_states", graph.linear(x, out), "count", model.size)
+    graph.states_out("logits", graph.linear(x, Affine(out.weight @ head, out.bias @ head)), "count", head.shape[1])
 
 
 def _logits(graph: LayerBuilder, x: str, gpt2: Any) -> None:
     # Centring leaves the softmax as it is. Without it, int8 spends its levels on an offset that all tokens share.
     head = (gpt2.wte.weight - gpt2.wte.weight.mean(0)).T
     logits = graph.normed_linear(x, gpt2.ln_f, Affine(head, torch.zeros(head.shape[1])), by_row=True)
-    graph.output("output", logits, "output_count", head.shape[1])
+    graph.states_out("output", logits, "output_count", head.shape[1])
 
 
 def _blocks(graph: LayerBuilder, x: str, blocks: Sequence[Any], head_count: int, keep: str | None = None) -> str:

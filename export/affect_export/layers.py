@@ -1,4 +1,4 @@
-"""The layers of a transformer, in fp32 or int8.
+"""The layers of a transformer, in fp32, fp16 or int8.
 
 In int8, every scale is either fixed at export or taken from the row itself, so no result depends on its batch. Shifts
 and scales that suit int8 are folded into neighbouring weights; they leave the fp32 result as it was.
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from affect_export.builder import MICROSOFT, GraphBuilder
 from affect_export.calibration import Spread
 
-Precision = Literal["int8", "fp32"]
+Precision = Literal["int8", "fp16", "fp32"]
 GELU_FLOOR = 0.17  # GELU never goes below minus this
 SMOOTHING = 0.8  # the share of a dimension's width that moves from the activations into the weights
 
@@ -39,7 +39,7 @@ class Affine:
 
 class LayerBuilder(GraphBuilder):
     def __init__(self, path: Path, precision: Precision, spreads: dict[nn.Module, Spread]) -> None:
-        super().__init__(path)
+        super().__init__(path, np.float16 if precision == "fp16" else np.float32)
         self.precision = precision
         self.spreads = spreads
         self._cache_count = 0
@@ -47,11 +47,18 @@ class LayerBuilder(GraphBuilder):
     def lookup(self, table: Tensor, *indices: str) -> list[str]:
         """Rows of an embedding table, which int8 graphs keep in fp16."""
         stored = self.constant(table.to(torch.float16 if self.precision == "int8" else torch.float32))
-        return [self.node("Cast", self.node("Gather", stored, index), to=TensorProto.FLOAT) for index in indices]
+        return [self.node("Cast", self.node("Gather", stored, index), to=self.real) for index in indices]
+
+    def states_in(self, name: str, *shape: int | str) -> str:
+        """States enter and leave in fp32, so that one config fits every precision."""
+        return self.node("Cast", self.input(name, *shape, kind=TensorProto.FLOAT), to=self.real)
+
+    def states_out(self, name: str, value: str, *shape: int | str) -> None:
+        self.output(name, self.node("Cast", value, to=TensorProto.FLOAT), *shape)
 
     def linear(self, x: str, layer: Affine, reach: float | None = None, after_gelu: bool = False) -> str:
         """`layer(x)`. Given `x`'s `reach`, int8 needs two nodes; without it, each row is scaled by its own peak."""
-        if self.precision == "fp32":
+        if self.precision != "int8":
             return self.node("Add", self.node("MatMul", x, layer.weight), layer.bias)
         scales = layer.weight.abs().amax(0).clamp(min=1e-12) / 127
         matrix = (layer.weight / scales).round_().to(torch.int8)
@@ -99,7 +106,7 @@ class LayerBuilder(GraphBuilder):
         packed = self.normed_linear(x, norm, Affine(layer.weight * scale, (layer.bias - shift) * scale))
 
         quantised = self.precision == "int8"
-        kind = TensorProto.INT8 if quantised else TensorProto.FLOAT
+        kind = TensorProto.INT8 if quantised else self.real
         shape = ("slots", head_count, "slot_length", size // head_count)
         numbers = (self._cache_count, self._cache_count + 1)
         self._cache_count += 2

@@ -11,10 +11,12 @@ is forced.
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from tokenizers import Tokenizer
+from typing import TYPE_CHECKING
 
 from affect_server.errors import AffectError
+
+if TYPE_CHECKING:  # Triton's processes use the columns, and need no tokenizer
+    from tokenizers import Tokenizer
 
 Row = tuple[int, int, int, int, int]
 MAX_CHARACTERS_PER_TOKEN = 32  # text beyond this many times a limit counts as too long without being tokenised
@@ -90,7 +92,7 @@ class Prompt:
 class PromptEncoder:
     """Tokenises turns and conditions for a byte-level BPE tokenizer such as GPT-2's."""
 
-    def __init__(self, tokenizer: Tokenizer, emotions: dict[str, str]) -> None:
+    def __init__(self, tokenizer: "Tokenizer", emotions: dict[str, str]) -> None:
         """`emotions` maps each name to its sentence. Changes `tokenizer` to read special-token text as plain text."""
         tokenizer.encode_special_tokens = True
         self.tokenizer = tokenizer

@@ -7,7 +7,7 @@ import json
 import random
 import signal
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,7 +18,7 @@ from affect_loadtest.bench.eager import EagerFlow
 from affect_loadtest.bench.footprint import measure_footprint
 from affect_loadtest.bench.generation import Size
 from affect_loadtest.bench.jobs import OURS, Apart, Job, Play, Service, System
-from affect_loadtest.bench.peers import PEERS, Base, Continuous, PeerName
+from affect_loadtest.bench.peers import PEERS, Base, Continuous, PeerName, TransformersOnGpu
 from affect_loadtest.bench.results import Results
 from affect_loadtest.local import local_service
 from affect_server.client import AsyncClient
@@ -37,30 +37,33 @@ GROWTH = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchSettings:
-    parts: tuple[Part, ...] = flag("what to time (default: all)", ())
-    peers: tuple[PeerName, ...] = flag("what to compare replies with (default: all)", ())
-    repository: Path = flag("Triton model repository", Path("model_repository"))
-    checkpoints: Path | None = flag("folder of its retrieval models' checkpoints (default: the shipped ones)", None)
+class Workload:
     out: Path = flag("folder for the peers' converted models, the figures and the plots", Path("build"))
     concurrency: tuple[int, ...] = flag("numbers of replies to write at once", (1, 8, 32), low=1)
     prompt_tokens: int = flag("tokens in", 32, low=3)
     output_tokens: int = flag("tokens out", 24, low=1)
     rounds: int = flag("timed rounds, each with new prompts, after one to warm up", 5, low=1)
+    seed: int = flag("seed for the prompts", 0, low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings(Workload):
+    parts: tuple[Part, ...] = flag("what to time (default: all)", ())
+    peers: tuple[PeerName, ...] = flag("what to compare replies with (default: all that run on a CPU)", ())
+    repository: Path = flag("Triton model repository", Path("model_repository"))
+    checkpoints: Path | None = flag("folder of its retrieval models' checkpoints (default: the shipped ones)", None)
     trial_s: float = flag("seconds of random arrivals at each rate", 20.0, low=1)
     retrievals: int = flag("least number of calls that rewrite, in a round", 8, low=1)
-    seed: int = flag("seed for the prompts", 0, low=0)
     json: bool = flag("print JSON instead of tables", False)
 
 
-def bench(settings: BenchSettings) -> None:
-    settings = dataclasses.replace(
-        settings, parts=settings.parts or typing.get_args(Part), peers=settings.peers or tuple(PEERS)
-    )
+def bench(settings: BenchSettings, serve_flags: Sequence[str] = ()) -> None:
+    peers = settings.peers or tuple(name for name, kind in PEERS.items() if kind is not TransformersOnGpu)
+    settings = dataclasses.replace(settings, parts=settings.parts or typing.get_args(Part), peers=peers)
     settings.out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the service and the peers end too
     with contextlib.ExitStack() as stack:
-        with local_service(settings.repository, *_limits(settings, 1)) as service:
+        with local_service(settings.repository, *_limits(settings, 1), *serve_flags) as service:
             run = _Run(settings)
             stack.callback(_report, run.results, settings)  # also what a run that fails has measured
             asyncio.run(run.compare(service.address))

@@ -16,7 +16,7 @@ from affect_loadtest.bench.jobs import Job, Play
 from affect_server.errors import AffectError
 from affect_server.reply import Sampling
 
-PeerName = Literal["openvino", "llama.cpp", "ctranslate2", "transformers"]
+PeerName = Literal["openvino", "llama.cpp", "ctranslate2", "transformers", "transformers-gpu"]
 CORES = len(os.sched_getaffinity(0))
 
 
@@ -227,7 +227,7 @@ class Transformers(Static):
         import torch
 
         sampling = {"do_sample": True, "temperature": temperature, "top_p": Sampling.top_p, "top_k": 0}
-        tokens = torch.tensor(prompts)
+        tokens = torch.tensor(prompts, device=self._model.device)
         written = self._model.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
@@ -240,9 +240,27 @@ class Transformers(Static):
         return replies
 
 
+class TransformersOnGpu(Transformers):
+    """In fp16. With a static cache, transformers compiles its step and replays it as a CUDA graph."""
+
+    SETTINGS: ClassVar = {"static cache": {"cache_implementation": "static"}, "dynamic cache": {}}
+
+    def __init__(self, base: Base, settings: dict[str, Any]) -> None:
+        super().__init__(base, {"dtype": "float16"})
+        self._model.to("cuda").generation_config.update(**settings)
+        self._compiled: set[int] = set()
+
+    def play(self, play: Play) -> list[float]:
+        if len(play.jobs) not in self._compiled:  # or the first round would put it out of the race
+            self._compiled.add(len(play.jobs))
+            super().play(play)
+        return super().play(play)
+
+
 PEERS: dict[PeerName, type[Peer]] = {
     "openvino": OpenVino,
     "llama.cpp": LlamaCpp,
     "ctranslate2": CTranslate2,
     "transformers": Transformers,
+    "transformers-gpu": TransformersOnGpu,
 }

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from affect_server.backend.graph import Outputs
 from affect_server.backend.part import Part
-from affect_server.backend.sampling import guess, log_probability, sample
+from affect_server.backend.runner import Array, Arrays
+from affect_server.backend.sampling import Draw, guess, log_probability, sample, sample_together
 from affect_server.backend.session import open_session
 from affect_server.step import MAX_DRAFTS, UNIT, Field
 
@@ -31,12 +31,15 @@ class Chooser:
         self._end_tokens = part.manifest.end_tokens
         self._shortlist = np.array(part.manifest.shortlist, np.intp)
         # One thread: the drafter is done sooner than a second thread would wake.
-        self._drafter = open_session(folder / "drafter.onnx", 1) if part.manifest.shortlist else None
+        # It guesses a reply at a time, on the CPU, which a GPU's step would wait for.
+        drafts = part.manifest.shortlist and not part.runner.on_gpu
+        self._drafter = open_session(folder / "drafter.onnx", 1) if drafts else None
 
     def choose(
         self,
         sequences: NDArray[np.int64],
-        predictions: dict[int, Outputs],
+        outputs: Arrays,
+        predictions: dict[int, range],
         sampling: NDArray[np.float64],
     ) -> NDArray[np.int32]:
         """`next_tokens`. Sets the results in `sequences`.
@@ -45,25 +48,45 @@ class Chooser:
         """
         table, knobs = sequences.tolist(), sampling.tolist()
         next_tokens = np.zeros((len(table), 1 + 2 * MAX_DRAFTS), np.int32)
-        drafting = []
-        for at, outputs in predictions.items():
+        logits, draws, drafting = outputs["output"], {}, []
+        for at, rows in predictions.items():
             fields = table[at]
             brought = self._part.slots.held[fields[Field.ID]].tokens[fields[Field.REPLY_START] :]
-            sure = len(brought) - fields[Field.DRAFT_COUNT]
-            scored = len(outputs["output"]) - 1 - fields[Field.DRAFT_COUNT]
-            if scored:
+            sure, first = len(brought) - fields[Field.DRAFT_COUNT], rows.stop - 1 - fields[Field.DRAFT_COUNT]
+            if first > rows.start:
                 sequences[at, Field.LOG_PROBABILITY] = UNIT * log_probability(
-                    outputs["output"][:scored], brought[:sure]
+                    logits[rows.start : first], brought[:sure]
                 )
-            for index, logits in enumerate(outputs["output"][scored:], sure):
+            for index, row in enumerate(range(first, rows.stop), sure):
                 banned = self._end_tokens if index < fields[Field.MIN_TOKENS] else []
-                token = sample(logits, knobs[at], fields[Field.SEED], brought[:index], banned)
-                next_tokens[at, index - sure] = token
-                if brought[index : index + 1] != [token]:
+                draws[row] = Draw(knobs[at], fields[Field.SEED], brought[:index], banned)
+        drawn = self._draw_ahead(logits, draws)
+        for at, rows in predictions.items():
+            for count, row in enumerate(rows[-1 - table[at][Field.DRAFT_COUNT] :], 1):
+                token = next_tokens[at, count - 1] = drawn[row] if drawn else sample(logits[row], draws[row])
+                if row == rows[-1] or draws[row + 1].reply[-1] != token:
                     break
-            sequences[at, Field.SAMPLED_COUNT] = index - sure + 1
-            if self._drafter and fields[Field.DRAFTS_WANTED] and token not in self._end_tokens:
-                drafting.append(_Newest(at, index, token, outputs["final_states"][scored + index - sure]))
+            sequences[at, Field.SAMPLED_COUNT] = count
+            if self._drafter and table[at][Field.DRAFTS_WANTED] and token not in self._end_tokens:
+                drafting.append(_Newest(at, len(draws[row].reply), token, outputs["final_states"][row]))
+        self._propose(drafting, sequences, knobs, next_tokens)
+        return next_tokens
+
+    def _draw_ahead(self, logits: Array, draws: dict[int, Draw]) -> dict[int, int]:
+        """On a GPU, every row's token. A CPU does better to skip the rows after a wrong draft."""
+        if not (draws and (runner := self._part.runner).on_gpu):
+            return {}
+        rows = logits if list(draws) == list(range(len(logits))) else logits[list(draws)]
+        return dict(zip(draws, sample_together(runner.xp, rows, list(draws.values())), strict=True))
+
+    def _propose(
+        self,
+        drafting: list[_Newest],
+        sequences: NDArray[np.int64],
+        knobs: list[list[float]],
+        next_tokens: NDArray[np.int32],
+    ) -> None:
+        table = sequences.tolist() if drafting else []
         # A draft pays if its chance is above the share of a token's cost that is its own row's.
         bar = len(drafting) / (len(drafting) + ROWS_PER_STEP)
         for ahead in range(1, 1 + MAX_DRAFTS):
@@ -83,4 +106,3 @@ class Chooser:
                     sequences[at, Field.PROPOSED_COUNT] = ahead
                     if ahead < table[at][Field.DRAFTS_WANTED]:
                         drafting.append(_Newest(at, index + 1, token, state, chance * own))
-        return next_tokens

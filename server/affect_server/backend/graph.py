@@ -5,23 +5,23 @@ A graph takes packed `tokens` (and `states`, unless it embeds the tokens itself)
 `last_index`, the rows whose logits are wanted.
 """
 
-import mmap
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from affect_server.backend.session import open_session
+from affect_server.backend.cuda import CudaRunner
+from affect_server.backend.runner import Array, Arrays, Runner
+from affect_server.errors import AffectError
 from affect_server.repository import Manifest
+from affect_server.step import MAX_DRAFTS
 
-MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # named in `mmap` from Python 3.13
+CACHE_TYPES = {"int8": np.int8, "fp16": np.float16, "fp32": np.float32}
+SPARE = 1 + MAX_DRAFTS  # attention wants room in a slot for a chunk's padding too
 MAX_PADDING = 2  # a run is split in two rather than padded to more than this many times its tokens
 FREE_PADDING = 192  # rows of padding that cost less than reading the weights a second time
-
-Outputs = dict[str, NDArray[np.float32]]
 
 
 class Chunk(NamedTuple):
@@ -39,53 +39,58 @@ class Chunk(NamedTuple):
 
 
 class CachedGraph:
-    def __init__(self, folder: Path, manifest: Manifest, thread_count: int) -> None:
-        self._session = open_session(folder / "model.onnx", thread_count)
-        self._inputs = {value.name for value in self._session.get_inputs() if not value.name.startswith("past_")}
-        self._manifest = manifest
-        self._cache: NDArray[Any] = np.empty(0, np.int8 if manifest.precision == "int8" else np.float32)
-        self._binding = self._session.io_binding()
-        self._bound = range(0)
+    def __init__(self, folder: Path, manifest: Manifest, thread_count: int, gpu: int | None) -> None:
+        if gpu is not None and manifest.precision != "fp16":
+            raise AffectError(f"a GPU needs a version exported with --precision fp16; this is {manifest.precision}")
+        path = folder / "model.onnx"
+        self.runner = Runner(path, thread_count) if gpu is None else CudaRunner(path, gpu)
+        session = self.runner.session
+        self._inputs = [value.name for value in session.get_inputs() if not value.name.startswith("past_")]
+        self._manifest, self._kind = manifest, np.dtype(CACHE_TYPES[manifest.precision])
         self.output_sizes: dict[str, int] = {
-            value.name: value.shape[-1]
-            for value in self._session.get_outputs()
-            if not value.name.startswith("present_")
+            value.name: value.shape[-1] for value in session.get_outputs() if not value.name.startswith("present_")
         }
         self.gives_logits = "last_index" in self._inputs
-        self.token_bytes = 2 * manifest.block_count * manifest.head_count * manifest.head_size * self._cache.itemsize
+        self.token_bytes = 2 * manifest.block_count * manifest.head_count * manifest.head_size * self._kind.itemsize
 
     def allocate(self, slot_count: int, slot_length: int) -> None:
-        """Replace the cache. It is a plain mapping, so a page takes memory only once a token reaches it."""
-        memory = mmap.mmap(-1, slot_count * slot_length * self.token_bytes, mmap.MAP_PRIVATE | MAP_NORESERVE)
-        shape = (-1, slot_count, self._manifest.head_count, slot_length, self._manifest.head_size)
-        self._cache = np.frombuffer(memory, self._cache.dtype).reshape(shape)
-        self._bound = range(0)
+        """Replace the cache."""
+        own = self._manifest
+        self.runner.allocate((2 * own.block_count, slot_count, own.head_count, slot_length, own.head_size), self._kind)
 
     def run(
-        self, chunks: Sequence[Chunk], tokens: NDArray[np.int32], states: NDArray[np.float32] | None
-    ) -> Iterator[tuple[Chunk, Outputs]]:
-        """Each chunk with its outputs. Prefills that are alike, as several samples for one prompt are, run once."""
-        twins: dict[Chunk, list[Chunk]] = {}
+        self, chunks: Sequence[Chunk], tokens: NDArray[np.int32], states: Array | None
+    ) -> tuple[Arrays, dict[Chunk, range]]:
+        """The outputs, and each chunk's rows in them. Like prefills, as of one prompt's samples, run once."""
+        twins: dict[Chunk, Chunk] = {}
         firsts: dict[tuple[bytes, int], Chunk] = {}
         for chunk in chunks:
             first = chunk if chunk.past else firsts.setdefault((tokens[chunk.rows].tobytes(), chunk.wanted), chunk)
             if first is not chunk and (states is None or np.array_equal(states[first.rows], states[chunk.rows])):
-                twins[first].append(chunk)
-            else:
-                twins[chunk] = []
-        for group in _groups(list(twins), self._cache.shape[3]) if chunks else ():
-            outputs, at = self._run_group(group, tokens, states), 0
+                twins[chunk] = first
+        total, cache = sum(chunk.wanted for chunk in chunks), self.runner.cache
+        outputs = {name: self.runner.xp.empty((total, size), np.float32) for name, size in self.output_sizes.items()}
+        rows, end = {}, 0
+        for group in _groups([chunk for chunk in chunks if chunk not in twins], cache.shape[3]) if chunks else ():
+            start = end
             for chunk in group:
-                own = {name: rows[at : at + chunk.wanted] for name, rows in outputs.items()}
-                for twin in twins[chunk]:
-                    self._cache[:, twin.slot, :, : chunk.length] = self._cache[:, chunk.slot, :, : chunk.length]
-                    yield twin, {name: rows.copy() for name, rows in own.items()}
-                yield chunk, own
-                at += chunk.wanted
+                rows[chunk] = range(end, end := end + chunk.wanted)
+            self._run_group(group, tokens, states, {name: array[start:end] for name, array in outputs.items()})
+        for twin, first in twins.items():
+            cache[:, twin.slot, :, : twin.length] = cache[:, first.slot, :, : twin.length]
+            rows[twin] = range(end, end := end + twin.wanted)
+            for array in outputs.values():
+                array[rows[twin].start : end] = array[rows[first].start : rows[first].stop]
+        return outputs, rows
 
-    def _run_group(self, group: list[Chunk], tokens: NDArray[np.int32], states: NDArray[np.float32] | None) -> Outputs:
-        slots = range(group[0].slot, group[-1].slot + 1)
-        longest = max(chunk.length for chunk in group)
+    def _run_group(self, group: list[Chunk], tokens: NDArray[np.int32], states: Array | None, outputs: Arrays) -> None:
+        runner, (_, capacity, _, slot_length, _) = self.runner, self.runner.cache.shape
+        slots, longest = range(group[0].slot, group[-1].slot + 1), max(chunk.length for chunk in group)
+        run = runner.run
+        if replayed := runner.on_gpu and longest <= SPARE and all(chunk.past for chunk in group):
+            assert isinstance(runner, CudaRunner)
+            run = runner.replay  # which wants few shapes; the rows that fill one up cost a GPU next to nothing
+            slots, longest = range(min(1 << group[-1].slot.bit_length(), capacity)), 1 if longest == 1 else SPARE
         counts, last_positions = [0] * len(slots), [0] * len(slots)  # a slot with no chunk stays idle
         rows: list[int] = []
         places: list[int] = []
@@ -98,32 +103,18 @@ class CachedGraph:
             lasts += range(len(rows) - wanted, len(rows))
         pad_index = np.zeros(len(slots) * longest, np.int32)
         pad_index[places] = range(len(places))
+        for index in (rows, places, lasts) if replayed else ():
+            index += index[-1:] * (len(pad_index) - len(index))
         feeds = {
             "tokens": tokens[rows],
-            "states": None if states is None else states[rows],
             "pad_index": pad_index.reshape(len(slots), longest),
             "pack_index": np.array(places, np.int32),
             "last_index": np.array(lasts, np.int32),
             "query_counts": np.array(counts, np.int32),
             "last_positions": np.array(last_positions, np.int32),
-            "max_length": np.array([self._cache.shape[3]], np.int32),
-        }
-        self._bind_cache(slots)
-        for name in self._inputs:
-            self._binding.bind_cpu_input(name, feeds[name])
-        outputs = {name: np.empty((len(lasts), size), np.float32) for name, size in self.output_sizes.items()}
-        for name, array in outputs.items():
-            self._binding.bind_output(name, "cpu", 0, np.float32, array.shape, array.ctypes.data)
-        self._session.run_with_iobinding(self._binding)
-        return outputs
-
-    def _bind_cache(self, slots: range) -> None:
-        if slots != self._bound:
-            for at, cache in enumerate(self._cache[:, slots.start : slots.stop]):
-                place = ("cpu", 0, cache.dtype.type, cache.shape, cache.ctypes.data)
-                self._binding.bind_input(f"past_{at}", *place)
-                self._binding.bind_output(f"present_{at}", *place)
-            self._bound = slots
+            "max_length": np.array([slot_length], np.int32),
+        } | ({} if states is None else {"states": states.take(runner.xp.asarray(rows), 0)})
+        run({name: feeds[name] for name in self._inputs}, slots, outputs)
 
 
 def _groups(chunks: Sequence[Chunk], slot_length: int) -> Iterator[list[Chunk]]:

@@ -9,6 +9,8 @@ from affect_server.backend.chooser import Chooser
 from affect_server.backend.part import Part, PartSettings
 from affect_server.backend.stub import read_arguments, settle
 
+LEAST_SHARED_BYTES = 2**20  # smaller states go through the host sooner than Triton can share them on the GPU
+
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
@@ -16,21 +18,32 @@ class TritonPythonModel:
         settings = PartSettings(**parameters)
         self._part = Part(folder, settings)
         self._chooser = Chooser(folder, self._part) if self._part.gives_logits else None
-        settle(settings.thread_count)
+        settle(pinned=not settings.thread_count and settings.gpu is None)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
-        inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        sequences = inputs["sequences"].copy()
-        step = sequences, inputs["tokens"], inputs.get("states")
+        runner = self._part.runner
+        inputs = {
+            tensor.name(): tensor.as_numpy() if tensor.is_cpu() else runner.xp.from_dlpack(tensor)
+            for tensor in request.inputs()
+        }
+        sequences = runner.to_host(inputs["sequences"]).copy()
+        states = runner.xp.asarray(inputs["states"]) if "states" in inputs else None
+        step = sequences, runner.to_host(inputs["tokens"]), states
         outputs: dict[str, Any] = {"next_sequences": sequences}
         if self._chooser:
-            outputs["next_tokens"] = self._chooser.choose(sequences, self._part.predict(*step), inputs["sampling"])
+            sampling = runner.to_host(inputs["sampling"])
+            outputs["next_tokens"] = self._chooser.choose(sequences, *self._part.predict(*step), sampling)
         else:
-            outputs["next_states"] = self._part.forward(*step)
+            states = self._part.forward(*step)
+            outputs["next_states"] = states if states.nbytes >= LEAST_SHARED_BYTES else runner.to_host(states)
         outputs["held_slots"] = np.array([len(self._part.slots.held)], np.int64)
         return triton.InferenceResponse(
-            [triton.Tensor(name, outputs[name]) for name in request.requested_output_names() if name in outputs]
+            [_tensor(name, outputs[name]) for name in request.requested_output_names() if name in outputs]
         )
+
+
+def _tensor(name: str, array: Any) -> Any:
+    return (triton.Tensor if isinstance(array, np.ndarray) else triton.Tensor.from_dlpack)(name, array)

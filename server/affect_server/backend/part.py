@@ -7,68 +7,59 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from affect_server.backend.graph import CachedGraph, Chunk, Outputs
+from affect_server.backend.graph import SPARE, CachedGraph, Chunk
+from affect_server.backend.runner import Array, Arrays
 from affect_server.backend.slots import SlotTable
+from affect_server.prompt import Column, Role
 from affect_server.repository import Manifest
-from affect_server.step import MAX_DRAFTS, UNIT, Field, Status
+from affect_server.step import UNIT, Field, Status
 
-TOKEN, ROLE, SENTENCE = 0, 2, 1  # as in `prompt`, which needs a tokenizer
 MAX_EMOTIONS = 256
-SPARE = 1 + MAX_DRAFTS  # attention wants room in a slot for a chunk's padding too
 
 
 @dataclass(frozen=True)
 class PartSettings:
-    """The `parameters` of a model's config.pbtxt."""
+    """The `parameters` of a model's config.pbtxt, and the GPU of its instance."""
 
     cache_bytes: int = 2**30
     idle_expiry_s: int = 60
     thread_count: int = 0  # 0 is one for each physical core
+    gpu: int | None = None
 
 
 class Part:
     def __init__(self, folder: Path, settings: PartSettings) -> None:
         self.manifest = Manifest.load(folder)
-        self._graph = CachedGraph(folder, self.manifest, settings.thread_count)
+        self._graph = CachedGraph(folder, self.manifest, settings.thread_count, settings.gpu)
+        self.runner = self._graph.runner
         self._settings = settings
         self._slot_length = 0
-        self._emotions: dict[bytes, NDArray[np.float32]] = {}  # the states of conditions that have no content
+        self._emotions: dict[bytes, Array] = {}  # the states of conditions that have no content
         self.slots = SlotTable(0, settings.idle_expiry_s)
         self.gives_logits = self._graph.gives_logits
 
-    def forward(
-        self, sequences: NDArray[np.int64], tokens: NDArray[np.int32], states: NDArray[np.float32] | None
-    ) -> NDArray[np.float32]:
+    def forward(self, sequences: NDArray[np.int64], tokens: NDArray[np.int32], states: Array | None) -> Array:
         """A state for each token, from a part that is not the last. Sets `STATUS` in `sequences`."""
         conditions, chunks, owners = self._plan(sequences, tokens)
-        output = np.zeros((len(tokens), self._graph.output_sizes["output"]), np.float32)
-        keys = {chunk: tokens[chunk.rows].tobytes() for chunk in conditions}
-        new = [chunk for chunk in conditions if keys[chunk] not in self._emotions]
+        output = self.runner.xp.zeros((len(tokens), self._graph.output_sizes["output"]), np.float32)
         # A condition that runs apart borrows the slot that its dialogue then overwrites.
-        for batch in (new, chunks):
-            for chunk, outputs in self._graph.run(batch, tokens, states):
-                output[chunk.rows] = outputs["output"]
+        self._encode_conditions(conditions, tokens, output)
+        self._run_into(output, chunks, tokens, states)
         if states is not None and self.manifest.condition == "prefix":  # the ECC-layer, which adds to LM_A's states
+            extras = sequences[:, Field.EXTRA_CONTROL].tolist()
             for chunk in chunks:
-                if extra := sequences[owners[chunk.slot], Field.EXTRA_CONTROL] / UNIT:
+                if extra := extras[owners[chunk.slot]] / UNIT:
                     plain = states[chunk.rows, : output.shape[1]]
                     output[chunk.rows] = plain + (1 + extra) * (output[chunk.rows] - plain)
         if not np.isfinite(output).all():  # the next part would round it to integers, and hide it
+            self._emotions.clear()
             raise ValueError(f"{self.manifest.model}'s output is not finite")
-        for chunk, key in keys.items():
-            if key in self._emotions:
-                output[chunk.rows] = self._emotions[key]
-            elif (tokens[chunk.rows, ROLE] == SENTENCE).all() and len(self._emotions) < MAX_EMOTIONS:
-                self._emotions[key] = output[chunk.rows].copy()
         return output
 
     def predict(
-        self,
-        sequences: NDArray[np.int64],
-        tokens: NDArray[np.int32],
-        states: NDArray[np.float32] | None,
-    ) -> dict[int, Outputs]:
-        """From the last part: by row of `sequences`, the outputs for its last sure token and its drafts.
+        self, sequences: NDArray[np.int64], tokens: NDArray[np.int32], states: Array | None
+    ) -> tuple[Arrays, dict[int, range]]:
+        """From the last part: its outputs, and by row of `sequences` those for the last sure token and the drafts.
 
         A scoring prefill's outputs begin where its reply does.
         """
@@ -76,7 +67,22 @@ class Part:
         for at, chunk in enumerate(chunks):
             if not chunk.past and (fields := sequences[owners[chunk.slot]])[Field.SCORING]:
                 chunks[at] = chunk._replace(wanted=chunk.length + 1 - int(fields[Field.REPLY_START]))
-        return {owners[chunk.slot]: outputs for chunk, outputs in self._graph.run(chunks, tokens, states)}
+        outputs, rows = self._graph.run(chunks, tokens, states)
+        return outputs, {owners[chunk.slot]: own for chunk, own in rows.items()}
+
+    def _encode_conditions(self, conditions: list[Chunk], tokens: NDArray[np.int32], output: Array) -> None:
+        keys = {chunk: tokens[chunk.rows].tobytes() for chunk in conditions}
+        self._run_into(output, [chunk for chunk in conditions if keys[chunk] not in self._emotions], tokens, None)
+        for chunk, key in keys.items():
+            if key in self._emotions:
+                output[chunk.rows] = self._emotions[key]
+            elif (tokens[chunk.rows, Column.ROLE] == Role.SENTENCE).all() and len(self._emotions) < MAX_EMOTIONS:
+                self._emotions[key] = output[chunk.rows].copy()
+
+    def _run_into(self, output: Array, chunks: list[Chunk], tokens: NDArray[np.int32], states: Array | None) -> None:
+        if chunks:
+            outputs, rows = self._graph.run(chunks, tokens, states)
+            output[[at for chunk in rows for at in range(chunk.start, chunk.start + chunk.length)]] = outputs["output"]
 
     def _plan(
         self, sequences: NDArray[np.int64], tokens: NDArray[np.int32]
@@ -104,7 +110,7 @@ class Part:
             if slot is None:
                 sequences[at, Field.STATUS] = Status.MISS if position else Status.FULL
                 continue
-            slot.tokens += tokens[start:end, TOKEN].tolist()
+            slot.tokens += tokens[start:end, Column.TOKEN].tolist()
             owners[slot.index] = at
             past, first = (prefix + position, start) if position else (0, start - prefix)
             chunks.append(

@@ -1,11 +1,13 @@
-"""Exact sampling from one row of logits, without sorting the vocabulary."""
+"""Exact sampling without sorting the vocabulary: a row at a time for a CPU, or all rows at once for a GPU."""
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from affect_server.backend.runner import Array
 from affect_server.step import Knob
 
 GREEDY_BELOW = 1e-4
@@ -14,18 +16,55 @@ _MIXERS = [(np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.ui
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
 
-def sample(logits: NDArray[np.float32], knobs: Sequence[float], seed: int, reply: list[int], banned: list[int]) -> int:
-    """The token after `reply`. Applies the penalty, temperature, top-k and top-p in that order. Overwrites `logits`."""
-    if knobs[Knob.REPETITION_PENALTY] != 1 and reply:
-        # The usual rule, on centred logits: their mean over the vocabulary is 0.
-        said, penalty = logits[reply], np.float32(knobs[Knob.REPETITION_PENALTY])
-        logits[reply] = np.where(said > 0, said / penalty, said * penalty)
-    if banned:
-        logits[banned] = -np.inf
-    if knobs[Knob.TEMPERATURE] < GREEDY_BELOW:
+class Draw(NamedTuple):
+    """The token that is wanted after `reply`."""
+
+    knobs: Sequence[float]
+    seed: int
+    reply: list[int]
+    banned: list[int]
+
+
+def sample(logits: NDArray[np.float32], draw: Draw) -> int:
+    """Applies the penalty, temperature, top-k and top-p in that order. Overwrites `logits`."""
+    _restrict(np, logits[None], [draw])
+    if draw.knobs[Knob.TEMPERATURE] < GREEDY_BELOW:
         return _best(logits)
-    runners, speeds = _race(logits, knobs, seed, len(reply))
+    runners, speeds = _race(logits, draw.knobs, draw.seed, len(draw.reply))
     return int(runners[speeds.argmax()])
+
+
+def sample_together(xp: Any, logits: Array, draws: Sequence[Draw]) -> list[int]:
+    """What `sample` gives for each row, in a few operations on all of them, with the array library `xp`.
+
+    The whole vocabulary races. If the winner is outside the nucleus, so is every token that is no likelier, and the
+    others race on.
+    """
+    _restrict(xp, logits, draws)
+    knobs = np.array([draw.knobs for draw in draws], np.float32)
+    greedy = knobs[:, Knob.TEMPERATURE] < GREEDY_BELOW
+    knobs[greedy] = 1.0
+    temperatures, top_ps = xp.asarray(knobs.T[[Knob.TEMPERATURE, Knob.TOP_P], :, None])
+    weights = xp.exp((logits - logits.max(1, keepdims=True)) / temperatures)
+    totals = weights.sum(1, keepdims=True)
+    if not xp.isfinite(totals).all():
+        raise ValueError("the model's output is not finite")
+    top_ks = knobs[:, Knob.TOP_K].astype(int)
+    if len(capped := ((top_ks > 0) & (top_ks < logits.shape[1]) & ~greedy).nonzero()[0]):
+        weights[capped] *= weights[capped] >= xp.sort(weights[capped])[np.arange(len(capped)), -top_ks[capped], None]
+        totals = weights.sum(1, keepdims=True)
+    keys = xp.asarray(np.array([[_key(draw.seed, len(draw.reply))] for draw in draws], np.uint64))
+    speeds = weights / _noise(keys, xp.arange(logits.shape[1]))
+    if greedy.any():
+        speeds[greedy.nonzero()[0]] = weights[greedy.nonzero()[0]]
+    wanted = xp.where(top_ps < 1, top_ps * totals, np.inf)
+    while True:
+        winners = speeds.argmax(1)
+        likelier = weights > xp.take_along_axis(weights, winners[:, None], 1)
+        inside = (weights * likelier).sum(1, keepdims=True) < wanted
+        if inside.all():
+            return winners.tolist()
+        speeds *= likelier | inside
 
 
 def guess(
@@ -43,15 +82,23 @@ def guess(
     return int(runners[winner]), float(speeds[winner] / speeds.sum())
 
 
-def log_probability(logits: NDArray[np.float32], tokens: list[int]) -> float:
+def log_probability(logits: Array, tokens: list[int]) -> float:
     """Of the tokens together, each under its own row of logits. Overwrites `logits`."""
-    total = 0.0
-    for row, token in zip(logits, tokens, strict=True):
-        row -= row.max()
-        own = float(row[token])
-        with np.errstate(under="ignore"):
-            total += own - float(np.log(np.exp(row, out=row).sum()))
-    return total
+    logits -= logits.max(1, keepdims=True)
+    own = float(logits[np.arange(len(tokens)), np.array(tokens)].sum())
+    with np.errstate(under="ignore"):
+        return own - float(np.log(np.exp(logits, out=logits).sum(1)).sum())
+
+
+def _restrict(xp: Any, logits: Array, draws: Sequence[Draw]) -> None:
+    """The repetition penalty is the usual rule, on centred logits: their mean over the vocabulary is 0."""
+    penalties = [draw.knobs[Knob.REPETITION_PENALTY] for draw in draws]
+    if said := [(at, token) for at, draw in enumerate(draws) if penalties[at] != 1 for token in set(draw.reply)]:
+        places, factors = tuple(np.array(said).T), xp.asarray([penalties[at] for at, _ in said], np.float32)
+        before = logits[places]
+        logits[places] = xp.where(before > 0, before / factors, before * factors)
+    if banned := [(at, token) for at, draw in enumerate(draws) for token in draw.banned]:
+        logits[tuple(np.array(banned).T)] = -np.inf
 
 
 def _best(logits: NDArray[np.float32]) -> int:
@@ -80,13 +127,16 @@ def _race(
     weights = _weights(logits, knobs[Knob.TEMPERATURE])
     kept = _candidates(weights, int(knobs[Knob.TOP_K]), knobs[Knob.TOP_P])
     runners = kept if tokens is None else tokens[kept]
-    return runners, weights[kept] / _noise(seed, index, runners)
+    return runners, weights[kept] / _noise(np.uint64(_key(seed, index)), runners)
 
 
-def _noise(seed: int, index: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Exponential variates from SplitMix64, at each token's place in a stream keyed by the seed and index."""
-    key = int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest())
-    bits = tokens.astype(np.uint64) * _STRIDE + np.uint64(key)
+def _key(seed: int, index: int) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest())
+
+
+def _noise(keys: Any, tokens: Array) -> Array:
+    """Exponential variates from SplitMix64, at each token's place in the stream of each key."""
+    bits = tokens.astype(np.uint64) * _STRIDE + keys
     for shift, factor in _MIXERS:
         bits ^= bits >> shift
         bits *= factor

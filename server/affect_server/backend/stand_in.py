@@ -17,6 +17,8 @@ from affect_server.repository import BACKENDS, StatelessManifest
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         folder, parameters = read_arguments(arguments)
+        if "gpu" in parameters:
+            raise ValueError("the embedded Triton runs this model on the CPU only; its config must have KIND_CPU")
         thread_count = parameters.get("intra_op_thread_count", 0)
         # TorchScript is a program. It runs only where the operator's config asks for it.
         backend, kind = json.loads(arguments["model_config"])["backend"], StatelessManifest.load(folder).format
@@ -25,7 +27,7 @@ class TritonPythonModel:
         self._model = StatelessModel(folder, thread_count)
         self._heartbeat: tuple[bytes, list[Any]] = b"", []
         if self._model.manifest.format == "onnx":
-            settle(thread_count)
+            settle(pinned=not thread_count)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Triton's dynamic batcher brings requests whose rows have one shape."""
