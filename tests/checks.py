@@ -16,6 +16,7 @@ from affect_loadtest.drills.kills import process_of
 from affect_loadtest.driver import Call, drive
 from affect_loadtest.prompts import PHRASES, sentence
 from affect_server.client import AsyncClient, Emotion
+from affect_server.launcher import claim
 from affect_server.repository import Repository
 from affect_server.step import Field
 from affect_server.triton import ADMIN_HEADER
@@ -85,6 +86,19 @@ def frozen(service, model):
         hidden.rename(graph)
         with contextlib.suppress(psutil.NoSuchProcess):
             process.resume()
+
+
+@contextlib.contextmanager
+def standalone_triton(repository, *flags, port=0):
+    """Its address and its `tritonserver` process."""
+    port = claim(port)
+    command = [sys.executable, "-m", "affect_server", "triton", f"--repository={repository}", f"--port={port}", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        try:
+            assert any("Triton is ready" in line for line in process.stdout)
+            yield f"127.0.0.1:{port}", psutil.Process(process.pid).children()[0]
+        finally:
+            process.terminate()
 
 
 def refusal(repository, *flags):

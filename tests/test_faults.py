@@ -82,7 +82,7 @@ def test_a_frozen_triton_is_noticed_and_then_replaced(sturdy):
 async def test_an_external_triton_may_restart_or_lose_its_models(settled):
     repository, calls = Repository(settled), varied_calls(60, min_tokens=64, max_tokens=64)
     port, (secret, _) = launcher.claim(0), repository.admin_secret()
-    async with launcher.embedded_triton(repository, port, secret) as first:
+    async with launcher.embedded_triton(repository, launcher.Launch(port), secret, None) as first:
         with local_service(settled, "--flows=generate", f"--triton=127.0.0.1:{port}") as service:
             expected = await texts(service.address, calls, 8)
             disturbed = asyncio.create_task(texts(service.address, calls, 8))
@@ -90,7 +90,7 @@ async def test_an_external_triton_may_restart_or_lose_its_models(settled):
             first.process.kill()
             await asyncio.to_thread(eventually, lambda: not serving(service), 3)
             assert not disturbed.done()
-            async with launcher.embedded_triton(repository, port, secret):
+            async with launcher.embedded_triton(repository, launcher.Launch(port), secret, None):
                 assert await disturbed == expected
                 with tritonclient.grpc.InferenceServerClient(service.triton_address) as triton:
                     for model in ("eccrg_1_1_1", "lm_b", "screener"):

@@ -1,6 +1,5 @@
 """TLS, API keys and the admin secret."""
 
-import asyncio
 import contextlib
 
 import grpc
@@ -9,7 +8,6 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from affect_loadtest.local import local_service
-from affect_server import launcher
 from affect_server.access import Access
 from affect_server.cli import main
 from affect_server.client import AdminClient, Client
@@ -17,7 +15,7 @@ from affect_server.errors import AffectError
 from affect_server.repository import Repository
 from affect_server.security import ListenSettings, checked_host, read_api_keys
 from affect_server.serve import ServeSettings, serve
-from checks import refusal
+from checks import refusal, standalone_triton
 
 KEY, OTHER_KEY = "first-key-of-the-tests", "second-key-of-the-tests"
 
@@ -71,15 +69,20 @@ def test_mutual_tls(settled, pems):
         assert status(service, ca=pems / "ca") == "UNAVAILABLE"
 
 
-async def test_mutual_tls_toward_triton(settled, pems, monkeypatch):
-    start, repository, port = asyncio.create_subprocess_exec, Repository(settled), launcher.claim(0)
-    files = {"server-cert": "server", "server-key": "server.key", "root-cert": "ca"}
-    tls = "--grpc-use-ssl-mutual=true", *(f"--grpc-{flag}={pems / name}" for flag, name in files.items())
-    monkeypatch.setattr(asyncio, "create_subprocess_exec", lambda *command, **options: start(*command, *tls, **options))
+def test_mutual_tls_toward_triton(settled, pems):
+    tls = f"--tls-cert={pems / 'server'}", f"--tls-key={pems / 'server.key'}", f"--client-ca={pems / 'ca'}"
     flags = f"--triton-ca={pems / 'ca'}", f"--triton-cert={pems / 'client'}", f"--triton-key={pems / 'client.key'}"
-    async with launcher.embedded_triton(repository, port, repository.admin_secret()[0]):
-        with local_service(settled, "--flows=generate", f"--triton=127.0.0.1:{port}", *flags) as service:
-            assert status(service) == "OK"
+    with (
+        standalone_triton(settled, *tls) as (address, _),
+        local_service(settled, "--flows=generate", f"--triton={address}", *flags) as service,
+    ):
+        assert status(service) == "OK"
+        assert main(["health", f"--server={address}", f"--ca={pems / 'ca'}"]) == 1
+
+
+def test_a_triton_of_its_own_is_not_opened_to_the_network_unasked(tmp_path, capsys):
+    assert main(["triton", "--host=0.0.0.0", f"--repository={tmp_path}"]) == 1
+    assert "--client-ca, or --allow-plaintext" in capsys.readouterr().err
 
 
 def test_admin_calls_need_the_secret_even_on_an_open_loopback_port(service):

@@ -61,7 +61,7 @@ async def test_drafts_save_steps_and_change_no_reply(service, repository):
 
 def test_a_start_that_cannot_work_says_why(service, repository):
     assert "choose another --port" in refusal(repository, f"--port={service.address.split(':')[1]}")
-    assert "cannot use --triton-port" in refusal(repository, f"--triton-port={service.triton_address.split(':')[1]}")
+    assert "for Triton" in refusal(repository, f"--triton-port={service.triton_address.split(':')[1]}")
     assert "--allow-unauthenticated" in refusal(repository, "--host=0.0.0.0")
     assert "512 positions" in refusal(repository, "--max-prompt-tokens=500")
     (repository / "lm_b" / "1" / "model.onnx").write_bytes(b"cut")

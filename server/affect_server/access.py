@@ -30,6 +30,7 @@ class Access:
     def channel(self, api: Any, server: str, retry: bool) -> Any:
         """`api` is `grpc` or `grpc.aio`."""
         options: list[tuple[str, Any]] = [("grpc.service_config", SERVICE_CONFIG)] if retry else []
+        options.append(("grpc.lb_policy_name", "round_robin"))  # each call to the next address that the name has
         if is_loopback(server):  # gRPC would send even a loopback call to the proxy named in `https_proxy`
             options.append(("grpc.enable_http_proxy", 0))
         if not self._encrypted():

@@ -32,6 +32,7 @@ class Lane:
         # Sums that fade: time with a call under way, time that calls spent here, and calls done.
         self._busy_s = self._spent_s = self._done = 0.0
         telemetry.UNDER_WAY.labels(name).set_function(lambda: self.count)
+        telemetry.QUEUE_DEPTH.labels(name).set_function(lambda: max(self.count - width, 0))
 
     @contextlib.contextmanager
     def admitted(self, remaining_s: float | None, characters: int = 0) -> Iterator[None]:

@@ -21,6 +21,10 @@ class Command(NamedTuple):
 Commands = dict[str, "Command | Commands"]
 COMMANDS: Commands = {
     "serve": Command("run the service", "affect_server.serve", "ServeSettings", "serve", "server,cpu"),
+    "triton": Command("run Triton alone", "affect_server.standalone", "TritonSettings", "run_triton", "server,cpu"),
+    "health": Command(
+        "fail unless the service is serving", "affect_server.health", "HealthSettings", "check_health", "server"
+    ),
     "generate": Command("print one reply", "affect_server.talk", "GenerateSettings", "generate"),
     "chat": Command("hold a conversation", "affect_server.talk", "TalkSettings", "chat"),
     "retrieve": Command(
@@ -144,6 +148,13 @@ COMMANDS: Commands = {
     "bench": Command(
         "time the service beside its peers", "affect_loadtest.bench.command", "BenchSettings", "bench", "all,peers"
     ),
+    "bench-gpu": Command(
+        "check ECCRG's parity and speed on a GPU",
+        "affect_loadtest.bench.gpu",
+        "GpuBenchSettings",
+        "bench_gpu",
+        "gpu,train,loadtest",
+    ),
     "loadtest": Command(
         "run Locust against the service", "affect_loadtest.loadtest", "LoadtestSettings", "loadtest", "server,loadtest"
     ),
@@ -183,7 +194,7 @@ def parse(
         module = importlib.import_module(target.module)
     except ModuleNotFoundError as error:
         raise AffectError(
-            f"`{program}` needs {error.name}; in the checkout, run pip install '.[{target.extra}]'"
+            f"`{program}` needs {error.name}; install affectserve[{target.extra}], as docs/deploying.md shows"
         ) from error
     parser = argparse.ArgumentParser(program, description=target.summary)
     return getattr(module, target.function), parse_flags(parser, getattr(module, target.settings), arguments)

@@ -6,7 +6,8 @@
    New text goes to the reply's own queue, so a slow reader delays nobody.
 4. When the reply ends or its caller goes, the scheduler drops it and the next step frees its cache. A step in flight
    is never cancelled, because it could stop between two parts.
-5. If a step fails, its replies wait for the decoder to recover and then prefill again from their tokens.
+5. If a step fails, its replies wait for the decoder to recover and then prefill again from their tokens. With
+   several Tritons, each has its own engine, and replies leave one that is lost for another.
 """
 
 import asyncio
@@ -60,9 +61,9 @@ class Engine:
             self._scheduler.remove(reply)
             self._work.set()
 
-    async def complete(self, reply: Reply) -> str:
-        async with contextlib.aclosing(self.generate(reply)) as pieces:
-            return "".join([text async for text, _ in pieces])
+    @property
+    def reply_count(self) -> int:
+        return len(self._listeners)
 
     async def run(self) -> None:
         """Step until `close` has been called and no work is left."""

@@ -37,5 +37,9 @@ class DeadModelError(BackendError):
     """A model's process in Triton has died."""
 
 
+class ElsewhereError(BackendError):
+    """One Triton has lost a model that another has, so the work should move."""
+
+
 class UnauthenticatedError(AffectError):
     """A call lacks the key or secret that it needs."""

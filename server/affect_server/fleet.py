@@ -86,8 +86,7 @@ class Fleet:
             model = await asyncio.to_thread(self._build, unit, versions)
             await model.load()
             stack.push_async_callback(_stop, model, self._spawn(model.run()))
-            await model.probe()
-            model.lost_at = None
+            await model.warm()
             self._open[model] = stack.pop_all()
         return model
 

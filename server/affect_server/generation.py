@@ -1,10 +1,12 @@
 """ECCRG at one set of versions: what `Generate` and `StreamGenerate` run on."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from affect_server.decoder import PinnedDecoder
 from affect_server.errors import AffectError
 from affect_server.prompt import Prompt, PromptEncoder
+from affect_server.replica import Replica
 from affect_server.reply import Finish, Reply, Request, Sampling
 from affect_server.repository import ENSEMBLE, PARTS, Manifest, Repository
 from affect_server.routing import Versions
@@ -18,7 +20,7 @@ CONTEXT_WEIGHT = 0.2
 
 
 class Generation(PinnedDecoder):
-    def __init__(self, repository: Repository, triton: Triton, versions: Versions, limits: Limits) -> None:
+    def __init__(self, repository: Repository, tritons: Sequence[Triton], versions: Versions, limits: Limits) -> None:
         lm_a, ecc_layer, lm_b = (Manifest.load(repository.folder(part, versions[part])) for part in PARTS)
         if limits.max_prompt_tokens + limits.max_output_tokens > lm_a.max_positions:
             raise AffectError(
@@ -27,15 +29,17 @@ class Generation(PinnedDecoder):
             )
         self.encoder = PromptEncoder(read_tokenizer(repository.folder("lm_a", versions["lm_a"])), ecc_layer.emotions)
         self._end_tokens = frozenset(lm_b.end_tokens)
-        scheduler = Scheduler(limits, self.encoder.max_condition_tokens(limits.max_output_tokens))
-        super().__init__(repository, triton, ENSEMBLE, versions, ensemble_of(versions), scheduler)
+        longest = self.encoder.max_condition_tokens(limits.max_output_tokens)
+        super().__init__(
+            repository, tritons, ENSEMBLE, versions, ensemble_of(versions), lambda: Scheduler(limits, longest)
+        )
         self.limits = limits
 
     async def best_first(self, request: Request) -> list[tuple[Reply, str]]:
         """`best_of` replies with their texts, each text once."""
         samplings = map(request.sampling.sibling, range(request.best_of))
         replies = [self.start(replace(request, sampling=sampling)) for sampling in samplings]
-        written = dict(zip(await together(map(self.engine.complete, replies)), replies, strict=True))
+        written = dict(zip(await together(map(self.complete, replies)), replies, strict=True))
         merits = dict(zip(written, await together(map(self._merit, written.values())), strict=True))
         return [(written[text], text) for text in sorted(merits, key=merits.__getitem__, reverse=True)]
 
@@ -49,13 +53,13 @@ class Generation(PinnedDecoder):
         evidence = min(scores[1] - scores[-1], ENOUGH_EMOTION) + CONTEXT_WEIGHT * (scores[0] - scores[1])
         return prompt.progress(reply.tokens)[-1] == len(prompt.content), reply.finish != Finish.MAX_TOKENS, evidence
 
-    async def load(self) -> None:
-        await super().load()
-        if not await self._triton.is_ready(self._entry):
-            await self._triton.load_ensemble(self.versions)
+    async def load_into(self, replica: Replica) -> None:
+        await super().load_into(replica)
+        if not await replica.triton.is_ready(self._entry):
+            await replica.triton.load_ensemble(self.versions)
 
-    async def probe(self) -> None:
+    async def probe(self, replica: Replica) -> None:
         """Write a few tokens under a condition, which takes in the cache and the drafter."""
         word, count = self.encoder.encode("a")[:1], min(3, self.limits.max_output_tokens)
         prompt = self.encoder.prompt([word], word, next(iter(self.encoder.emotions), None))
-        await self.engine.complete(self.start(Request(prompt, Sampling(seed=0, min_tokens=count, max_tokens=count))))
+        await self.complete(self.start(Request(prompt, Sampling(seed=0, min_tokens=count, max_tokens=count))), replica)

@@ -1,4 +1,4 @@
-"""Runs the `tritonserver` binary from NVIDIA's `nvidia-pytriton` wheel as a child process, on loopback."""
+"""Runs `tritonserver` as a child process: by default that of NVIDIA's `nvidia-pytriton` wheel, on loopback."""
 
 import asyncio
 import contextlib
@@ -15,16 +15,17 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from affect_server import telemetry
+from affect_server.backend.stub import THREADS
 from affect_server.errors import AffectError
 from affect_server.repository import Repository
-from affect_server.triton import ADMIN_KEY, Triton
+from affect_server.triton import ADMIN_KEY, Triton, wait_until_live
 
 START_S = 30
 HUNG_S = 10
@@ -46,18 +47,29 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Launch:
+    port: int
+    host: str = "127.0.0.1"
+    binary: Path | None = None  # one that has its own backends, in place of the wheel's
+    flags: Sequence[str] = ()
+    thread_count: int = 0
+
+
+@dataclass(frozen=True)
 class EmbeddedTriton:
     process: asyncio.subprocess.Process
-    log: Path
 
     def hide(self, secret: str) -> None:
         """Blank the secret in the running server's command line, which any local user can read."""
         proc = Path("/proc") / str(self.process.pid)
-        start = int((proc / "stat").read_text().rpartition(")")[2].split()[45])  # arg_start
-        at = (proc / "cmdline").read_bytes().index(f"{ADMIN_KEY}={secret}".encode()) + len(ADMIN_KEY) + 1
-        with (proc / "mem").open("r+b", buffering=0) as memory:
-            memory.seek(start + at)
-            memory.write(b"*" * len(secret.encode()))
+        try:
+            start = int((proc / "stat").read_text().rpartition(")")[2].split()[45])  # arg_start
+            at = (proc / "cmdline").read_bytes().index(f"{ADMIN_KEY}={secret}".encode()) + len(ADMIN_KEY) + 1
+            with (proc / "mem").open("r+b", buffering=0) as memory:
+                memory.seek(start + at)
+                memory.write(b"*" * len(secret.encode()))
+        except (OSError, ValueError) as error:
+            logger.warning("other users of this machine can read the admin secret in Triton's command line (%s)", error)
 
 
 def find_wheel() -> Path:
@@ -88,23 +100,21 @@ def find_wheel() -> Path:
 
 async def supervise(repository: Repository, triton: Triton, admin_token: str) -> None:
     """Keep a Triton running at `triton`'s address until cancelled. Raises `AffectError` if the first does not start."""
+    launch, log = Launch(int(triton.address.rpartition(":")[2])), repository.state / "triton.log"
     answered = False
 
     async def watch(embedded: EmbeddedTriton) -> None:
         nonlocal answered
-        await triton.wait_until_live(START_S)
+        await wait_until_live([triton], START_S)
         answered = True
-        try:
-            embedded.hide(admin_token)
-        except (OSError, ValueError) as error:
-            logger.warning("other users of this machine can read the admin secret in Triton's command line (%s)", error)
+        embedded.hide(admin_token)
         while True:
             await asyncio.sleep(1)
-            await triton.wait_until_live(HUNG_S)
+            await wait_until_live([triton], HUNG_S)
 
     for restart_count in itertools.count():
         answered = False
-        async with embedded_triton(repository, int(triton.address.rpartition(":")[2]), admin_token) as embedded:
+        async with embedded_triton(repository, launch, admin_token, log) as embedded:
             tasks = [asyncio.create_task(embedded.process.wait()), asyncio.create_task(watch(embedded))]
             try:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -113,9 +123,7 @@ async def supervise(repository: Repository, triton: Triton, admin_token: str) ->
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
             status = embedded.process.returncode
-        cause = (
-            f"Triton {'stopped answering' if status is None else f'exited with status {status}'}; see {embedded.log}"
-        )
+        cause = f"Triton {'stopped answering' if status is None else f'exited with status {status}'}; see {log}"
         if not restart_count and not answered:
             raise AffectError(cause)
         logger.error("%s. Restarting it", cause)
@@ -124,15 +132,15 @@ async def supervise(repository: Repository, triton: Triton, admin_token: str) ->
 
 
 @contextlib.asynccontextmanager
-async def embedded_triton(repository: Repository, port: int, admin_token: str) -> AsyncIterator[EmbeddedTriton]:
+async def embedded_triton(
+    repository: Repository, launch: Launch, admin_token: str, log: Path | None
+) -> AsyncIterator[EmbeddedTriton]:
     """Start Triton, without waiting for it. Leaving the block ends it and removes its shared memory.
 
     Call this from the main thread: Triton is told to end when the thread that started it does.
     """
-    wheel = find_wheel()
-    claim(port)
+    claim(launch.port)
     region = f"affectserve_{secrets.token_hex(6)}_"
-    log = repository.state / "triton.log"
     with contextlib.ExitStack() as stack:
         last = stack.enter_context(contextlib.ExitStack())  # so that the janitor races no clearing up of ours
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="affectserve-"))
@@ -141,33 +149,31 @@ async def embedded_triton(repository: Repository, port: int, admin_token: str) -
             subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
         )
         janitor.wait()
-        output = stack.enter_context(log.open("a"))
-        _lay_out_backends(wheel, Path(folder) / "backends")
-        libraries = [
-            sysconfig.get_config_var("LIBDIR"),
-            wheel.parents[1] / "nvidia_pytriton.libs",
-            os.environ.get("LD_LIBRARY_PATH"),
-        ]
+        output = stack.enter_context(log.open("a")) if log else None
+        program, libraries = (
+            ([str(launch.binary.resolve())], []) if launch.binary else _lay_out_wheel(Path(folder) / "backends")
+        )
         environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}",  # the stub adopts the first python3
-            "LD_LIBRARY_PATH": ":".join(str(path) for path in libraries if path),
+            "LD_LIBRARY_PATH": ":".join(filter(None, [*libraries, os.environ.get("LD_LIBRARY_PATH")])),
+            THREADS: str(launch.thread_count),
             "TMPDIR": folder,
             "OPENBLAS_NUM_THREADS": "1",
         }
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-c", TIED_TO_PARENT, wheel / "bin" / "tritonserver"),
+            *(sys.executable, "-c", TIED_TO_PARENT, *program),
             f"--model-repository={repository.root}",
-            f"--backend-directory={folder}/backends",
             f"--backend-config=shm-region-prefix-name={region}",
             "--model-control-mode=explicit",
             "--strict-readiness=false",
             "--disable-auto-complete-config",
             "--allow-http=false",
             "--allow-metrics=false",
-            "--grpc-address=127.0.0.1",
-            f"--grpc-port={port}",
+            f"--grpc-address={launch.host}",
+            f"--grpc-port={launch.port}",
             f"--grpc-restricted-protocol={RESTRICTED}:{ADMIN_KEY}={admin_token}",
             f"--exit-timeout-secs={STOP_GRACE_S}",
+            *launch.flags,
             cwd=folder,  # a model.py in the working folder would shadow the backend's
             env=environment,
             stdin=asyncio.subprocess.DEVNULL,
@@ -178,7 +184,7 @@ async def embedded_triton(repository: Repository, port: int, admin_token: str) -
         try:
             assert janitor.stdin is not None
             janitor.stdin.write(b"%d\n" % process.pid)
-            yield EmbeddedTriton(process, log)
+            yield EmbeddedTriton(process)
         finally:
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 process.terminate()
@@ -194,13 +200,16 @@ def _stub(wheel: Path) -> Path:
     return wheel / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
 
 
-def _lay_out_backends(wheel: Path, backends: Path) -> None:
-    """Copies, because Triton refuses a link that leaves the backend directory."""
+def _lay_out_wheel(backends: Path) -> tuple[list[str], list[str]]:
+    """The wheel's command and library folders. It copies, since Triton refuses a link out of the backend directory."""
+    wheel = find_wheel()
     shutil.copytree(wheel / "backends" / "python", backends / "python")
     shutil.copy(_stub(wheel), backends / "python")
     for name, entry in BACKENDS.items():
         (backends / name).mkdir()
         shutil.copy(Path(__file__).parent / "backend" / entry, backends / name / "model.py")
+    libraries = [sysconfig.get_config_var("LIBDIR"), str(wheel.parents[1] / "nvidia_pytriton.libs")]
+    return [str(wheel / "bin" / "tritonserver"), f"--backend-directory={backends}"], libraries
 
 
 def claim(port: int) -> int:
@@ -209,4 +218,4 @@ def claim(port: int) -> int:
         with socket.create_server(("127.0.0.1", port)) as listener:
             return int(listener.getsockname()[1])
     except OSError as error:
-        raise AffectError(f"cannot use --triton-port {port}: {error.strerror}") from error
+        raise AffectError(f"cannot use port {port} for Triton: {error.strerror}") from error

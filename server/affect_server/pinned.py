@@ -1,120 +1,71 @@
-"""One unit at fixed versions, as the orchestrator holds it: loads it into Triton, watches it, and revives it."""
+"""One unit at fixed versions, as the orchestrator holds it, with a replica in each Triton."""
 
 import abc
 import asyncio
-import contextlib
-import contextvars
-import logging
-import time
-from collections.abc import Mapping
-from typing import Any
+import random
+from collections.abc import Awaitable, Callable, Sequence
 
-from numpy.typing import NDArray
-
-from affect_server import telemetry
-from affect_server.errors import BackendError, DeadModelError
-from affect_server.repository import Manifest, Repository
+from affect_server.errors import BackendError
+from affect_server.replica import Replica
+from affect_server.repository import Repository
 from affect_server.routing import Version, Versions, label, members
-from affect_server.tasks import to_the_end
+from affect_server.tasks import to_the_end, together
 from affect_server.triton import Triton
-
-HEARTBEAT_S = 1
-RETRY_S = 0.2
-MAX_OUTAGE_S = 120  # calls that were accepted wait this long for a lost model
-logger = logging.getLogger(__name__)
 
 
 class PinnedModel(abc.ABC):
-    def __init__(self, repository: Repository, triton: Triton, unit: str, versions: Versions) -> None:
+    def __init__(self, repository: Repository, tritons: Sequence[Triton], unit: str, versions: Versions) -> None:
         """Reads the versions' files, so it may run in a thread."""
-        self.unit, self.versions = unit, versions
+        self.repository, self.unit, self.versions = repository, unit, versions
         self.labels = unit, label(versions)
         self.call_count = 0  # of calls under way on it
-        self.lost_at: float | None = None
-        self._repository, self._triton = repository, triton
-        self._failed = False  # whether its last piece of real work did
-        self._recovery: asyncio.Task[None] | None = None
+        self.replicas = [Replica(self, triton) for triton in tritons]
 
     @abc.abstractmethod
-    async def probe(self) -> None:
+    async def probe(self, replica: Replica) -> None:
         """Do a little real work, or raise `BackendError`."""
 
     @abc.abstractmethod
-    async def _ping(self, version: Version) -> None:
+    async def ping(self, replica: Replica, version: Version) -> None:
         """The cheapest inference that reaches the version's process. Triton calls a dead one ready."""
 
-    async def load(self) -> None:
+    @property
+    def lost_at(self) -> float | None:
+        """Since when no Triton has had it."""
+        return max(times) if all(times := [each.lost_at or 0.0 for each in self.replicas]) else None
+
+    async def load_into(self, replica: Replica) -> None:
         """Have every version loaded and answering, whether or not it already is."""
-        await to_the_end(map(self._load, members(self.versions)))
+        await to_the_end(map(replica.load, members(self.versions)))
+
+    async def load(self) -> None:
+        await self._on_each(self.load_into)
+
+    async def warm(self) -> None:
+        await self._on_each(self.probe)
 
     async def run(self) -> None:
-        """Keep `lost_at` true and the model alive, until cancelled."""
-        try:
-            while True:
-                try:
-                    if self._failed:
-                        await self.probe()
-                    for version in members(self.versions):
-                        await self._ping(version)
-                    self.lost_at = None
-                except BackendError as error:
-                    self._lose(error)
-                    try:
-                        await self.recover()
-                    except BackendError as cause:
-                        logger.error("%s %s does not recover: %s", *self.labels, cause)
-                        await asyncio.sleep(HEARTBEAT_S)
-                await asyncio.sleep(RETRY_S if self.lost_at else HEARTBEAT_S)
-        finally:
-            if self._recovery:
-                self._recovery.cancel()
+        """Keep the replicas alive, until cancelled."""
+        await together(replica.run() for replica in self.replicas)
 
     async def drain(self) -> None:  # noqa: B027
         """Free what it holds in Triton. No call is under way."""
 
-    async def recover(self) -> None:
-        """Wait until the model answers again. All callers share one effort."""
-        if not self._recovery or self._recovery.done():
-            self._recovery = asyncio.create_task(self._recover(), context=contextvars.Context())
-        await asyncio.shield(self._recovery)
+    def least_loaded(self, load: Callable[[Replica], int]) -> Replica:
+        """Of those that are not lost, if there are any. Equals share the work."""
+        return min(self.replicas, key=lambda each: (each.is_lost(), load(each), random.random()))
 
-    def _lose(self, error: BackendError) -> None:
-        if not self.lost_at:
-            logger.warning("%s %s is lost: %s", *self.labels, error)
-            self.lost_at = time.monotonic()
-
-    async def _recover(self) -> None:
-        deadline = time.monotonic() + MAX_OUTAGE_S
-        while True:
-            try:
-                return await self.load()
-            except BackendError as error:
-                self._lose(error)
-                if time.monotonic() > deadline or not all(map(self._repository.is_in_place, members(self.versions))):
-                    raise
-            await asyncio.sleep(RETRY_S)
-
-    async def _load(self, version: Version) -> None:
-        if await self._triton.is_ready(version):
-            try:
-                return await self._ping(version)
-            except BackendError as error:
-                self._lose(error)
-            logger.warning("restarting the process of %s", version)
-            telemetry.RESTARTS.labels(version.model).inc()
-            with contextlib.suppress(OSError):  # then loading fails, with the cause
-                (self._repository.folder(*version) / Manifest.FILE).touch()  # Triton reloads what looks changed
-        await self._triton.load(version.model)
-        return await self._ping(version)
-
-    async def _work(self, version: Version, arrays: Mapping[str, NDArray[Any]]) -> Any:
-        try:
-            result = await self._triton.infer(version, arrays)
-        except BackendError as error:
-            telemetry.TRITON_ERRORS.labels(*self.labels).inc()
-            if isinstance(error, DeadModelError):  # at once, since each further call takes a second to fail
-                self._lose(error)
-            self._failed = True
-            raise
-        self._failed, self.lost_at = False, None
-        return result
+    async def _on_each(self, action: Callable[[Replica], Awaitable[None]]) -> None:
+        """It must succeed in one Triton. The others count as lost until they catch up."""
+        replicas = [each for each in self.replicas if not each.triton.silent_since] or self.replicas
+        outcomes = dict(
+            zip(replicas, await asyncio.gather(*map(action, replicas), return_exceptions=True), strict=True)
+        )
+        for error in filter(None, outcomes.values()):
+            if all(outcomes.values()) or not isinstance(error, BackendError):
+                raise error
+        for replica in self.replicas:
+            if replica in outcomes and not outcomes[replica]:
+                replica.lost_at = None
+            else:
+                replica.lose(BackendError(outcomes.get(replica, f"Triton at {replica.triton.address} is silent")))

@@ -104,7 +104,7 @@ async def _obeys(model: Generation, probe: Probe) -> float:
     turn, content = encoder.encode(probe.context), encoder.encode(probe.reply)[: min(3, limits.max_output_tokens)]
     prompt = encoder.prompt([turn[2 - limits.max_prompt_tokens :]], content)
     reply = model.start(Request(prompt, Sampling(seed=0, max_tokens=min(40, limits.max_output_tokens))))
-    await model.engine.complete(reply)
+    await model.complete(reply)
     return ((reply.finish == Finish.END_OF_TURN) + (prompt.progress(reply.tokens)[-1] == len(content))) / 2
 
 

@@ -20,7 +20,7 @@ SUSPECT = 2  # a reply that was in so many failed steps in a row may be their ca
 class Limits:
     max_prompt_tokens: int = flag("most tokens of context; older turns are dropped", 256, low=3)
     max_output_tokens: int = flag("most tokens in a reply, and in the requested content", 64, low=1)
-    max_running: int = flag("most replies written at once", 32, low=1)
+    max_running: int = flag("most replies written at once in each Triton", 32, low=1)
     max_waiting: int = flag("most replies queued beyond those; more are refused", 256, low=0)
     max_prefill_tokens: int = flag(
         "prompt tokens that start in one step, which bounds the pause in running streams", 1280, low=1

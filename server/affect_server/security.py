@@ -27,6 +27,9 @@ class ListenSettings:
     tls_key: Path | None = flag("its private key", None)
     client_ca: Path | None = flag("PEM authority that must have signed each client's certificate", None)
     api_key_file: Path | None = flag("keys that may call, one a line; AFFECTSERVE_API_KEYS can list them too", None)
+    max_connection_age_s: int | None = flag(
+        "ask a client to connect anew after this long, to find new servers", None, low=1, high=86400
+    )
     allow_unauthenticated: bool = flag("allow a --host beyond loopback with neither keys nor --client-ca", False)
     allow_plaintext: bool = flag("allow keys, or a --triton, beyond loopback without TLS", False)
 
@@ -90,6 +93,8 @@ def bind(
         ("grpc.so_reuseport", 0),  # or a second server would silently share the port
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ]
+    if settings.max_connection_age_s:  # calls under way go on for as long as they need
+        options.append(("grpc.max_connection_age_ms", 1000 * settings.max_connection_age_s))
     server, name = grpc.aio.server(interceptors=interceptors, options=options), f"[{host}]" if ":" in host else host
     try:
         if key and cert:

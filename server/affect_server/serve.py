@@ -29,7 +29,7 @@ from affect_server.repository import FLOWS, SCREENER, Flow, Repository
 from affect_server.service import AffectService, ServiceSettings
 from affect_server.staging import export_command
 from affect_server.swaps import Swaps
-from affect_server.triton import Triton
+from affect_server.triton import Triton, wait_until_live
 
 ADMIN_SERVICE = admin_service_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name
 FLUSH_S = 0.5
@@ -42,7 +42,7 @@ class ServeSettings(telemetry.TelemetrySettings, ServiceSettings, security.Liste
     flows: tuple[Flow, ...] = flag("what to serve; retrieve brings Rewrite and Classify too (default: both)", ())
     probes: Path | None = flag("table of lines for the quality probe (default: built-in English ones)", None)
     drain_s: float = flag("seconds that calls under way get to finish after SIGTERM", 25.0, low=0)
-    triton: str | None = flag("HOST:PORT of a Triton that serves the same repository (default: start one)", None)
+    triton: tuple[str, ...] = flag("HOST:PORT of each Triton that serves the same repository (default: start one)", ())
     triton_port: int = flag("loopback port of the embedded Triton; 0 picks a free one", 0, low=0, high=65535)
     triton_ca: Path | None = flag("use TLS toward --triton, trusting the authority in this PEM file", None)
     triton_cert: Path | None = flag("PEM certificate to show --triton, for mutual TLS", None)
@@ -53,9 +53,11 @@ def serve(settings: ServeSettings) -> None:
     if settings.triton and settings.triton_port:
         raise AffectError("give --triton or --triton-port, not both")
     encrypted = settings.triton_ca or settings.triton_cert or settings.triton_key
-    if settings.triton and not (is_loopback(settings.triton) or encrypted or settings.allow_plaintext):
+    if (far := [each for each in settings.triton if not is_loopback(each)]) and not (
+        encrypted or settings.allow_plaintext
+    ):
         raise AffectError(
-            f"the admin secret would go to {settings.triton} unencrypted; "
+            f"the admin secret would go to {far[0]} unencrypted; "
             "give --triton-ca, or --allow-plaintext if that network is private"
         )
     if not settings.triton:
@@ -108,22 +110,26 @@ async def _start(settings: ServeSettings, stack: contextlib.AsyncExitStack, spaw
     if missing := repository.missing(models):
         await _export_shipped(repository, missing)
 
-    triton = Triton(settings.triton or f"127.0.0.1:{launcher.claim(settings.triton_port)}", secret, credentials)
-    stack.push_async_callback(triton.client.close)
+    addresses = dict.fromkeys(settings.triton or [f"127.0.0.1:{launcher.claim(settings.triton_port)}"])
+    tritons = [Triton(each, secret, credentials) for each in addresses]
+    for triton in tritons:
+        stack.push_async_callback(triton.client.close)
     if not settings.triton:
-        await stack.enter_async_context(_running(spawn(launcher.supervise(repository, triton, secret))))
-    await triton.wait_until_live(launcher.START_S)
-    fleet = Fleet(repository, functools.partial(units.build, repository, triton, settings), spawn)
+        await stack.enter_async_context(_running(spawn(launcher.supervise(repository, tritons[0], secret))))
+    await wait_until_live(tritons, launcher.START_S)
+    fleet = Fleet(repository, functools.partial(units.build, repository, tritons, settings), spawn)
     stack.push_async_callback(fleet.close)
-    swaps = Swaps(repository, triton, fleet, models, probes)
+    swaps = Swaps(repository, tritons, fleet, models, probes)
     await swaps.start()
     if "retrieve" in flows and settings.ranker in ("smn", "msn") and not fleet.serving(f"matcher.{settings.ranker}"):
         raise AffectError(f"--ranker is {settings.ranker}, but {repository.root} has no such matcher")
     await stack.enter_async_context(_running(spawn(swaps.run())))
 
-    monitor = Monitor(triton, fleet)
+    monitor = Monitor(tritons, fleet)
     await monitor.report(serving=True)
-    affect_service_pb2_grpc.add_AffectServiceServicer_to_server(AffectService(fleet, flows, settings), server)
+    affect_service_pb2_grpc.add_AffectServiceServicer_to_server(
+        AffectService(fleet, flows, settings, len(tritons)), server
+    )
     admin_service_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(swaps), server)
     health_pb2_grpc.add_HealthServicer_to_server(monitor.health, server)
     reflection.enable_server_reflection([SERVICE, ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
@@ -133,7 +139,7 @@ async def _start(settings: ServeSettings, stack: contextlib.AsyncExitStack, spaw
     await stack.enter_async_context(_running(spawn(monitor.run())))
     if metrics_port:
         print(f"Metrics are at http://{address.rpartition(':')[0]}:{metrics_port}/metrics")
-    print(f"Triton at {triton.address} has {fleet.describe()}; the admin secret is in {secret_place}")
+    print(f"Triton at {','.join(addresses)} has {fleet.describe()}; the admin secret is in {secret_place}")
     print(f"affectserve is ready at {address}", flush=True)
 
 

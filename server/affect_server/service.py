@@ -40,12 +40,13 @@ class ServiceSettings(Limits, RetrievalSettings, ScreenSettings):
 
 
 class AffectService(pb_grpc.AffectServiceServicer):
-    def __init__(self, fleet: Fleet, flows: Collection[Flow], settings: ServiceSettings) -> None:
+    def __init__(self, fleet: Fleet, flows: Collection[Flow], settings: ServiceSettings, triton_count: int = 1) -> None:
         self._fleet, self._flows, self._settings = fleet, flows, settings
-        self._generating = Lane("generate", settings.max_running, settings.max_running + settings.max_waiting)
-        self._rewriting = Lane("rewrite", MAX_AT_ONCE, settings.max_retrieval_calls)
-        self._looking_up = Lane("lookup", MAX_AT_ONCE, settings.max_retrieval_calls)
-        self._rewrite_turn = asyncio.Semaphore(MAX_AT_ONCE)
+        running, at_once = triton_count * settings.max_running, triton_count * MAX_AT_ONCE
+        self._generating = Lane("generate", running, running + settings.max_waiting)
+        self._rewriting = Lane("rewrite", at_once, settings.max_retrieval_calls)
+        self._looking_up = Lane("lookup", at_once, settings.max_retrieval_calls)
+        self._rewrite_turn = asyncio.Semaphore(at_once)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         return pb.GenerateResponse(**await self._generate(request, context, None))
@@ -151,7 +152,7 @@ class AffectService(pb_grpc.AffectServiceServicer):
                 flags = await screen.flags([text for _, text in written])
                 reply, unsent = written[flags.index(min(flags))]
             else:
-                async with contextlib.aclosing(model.engine.generate(reply := model.start(asked))) as pieces:
+                async with contextlib.aclosing(model.generate(reply := model.start(asked))) as pieces:
                     async for piece, last in pieces:
                         unsent += piece
                         if emit and not last:

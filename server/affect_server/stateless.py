@@ -1,6 +1,7 @@
 """A model without a cache, in Triton. Calls that come together share one call to it."""
 
 import asyncio
+import contextlib
 import contextvars
 import time
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from affect_server import telemetry
-from affect_server.errors import BackendError
-from affect_server.pinned import HEARTBEAT_S, PinnedModel
+from affect_server.errors import BackendError, ElsewhereError
+from affect_server.pinned import PinnedModel
 from affect_server.rdr.inputs import InputEncoder, Tokens
+from affect_server.replica import HEARTBEAT_S, Replica
 from affect_server.repository import Repository, StatelessManifest
 from affect_server.routing import Version, Versions, members
 from affect_server.tasks import reading
@@ -33,15 +35,14 @@ class _Waiting(NamedTuple):
 class PinnedStateless(PinnedModel):
     output_size = 1
 
-    def __init__(self, repository: Repository, triton: Triton, unit: str, versions: Versions) -> None:
-        super().__init__(repository, triton, unit, versions)
+    def __init__(self, repository: Repository, tritons: Sequence[Triton], unit: str, versions: Versions) -> None:
+        super().__init__(repository, tritons, unit, versions)
         [self._version] = members(versions)
         self.folder = repository.folder(*self._version)
         self.manifest = StatelessManifest.load(self.folder)
         self.inputs = InputEncoder(read_tokenizer(self.folder))
         self._waiting: list[_Waiting] = []
         self._senders: set[asyncio.Task[None]] = set()
-        self._answered_at = 0.0
         self._batch_size = telemetry.BATCH_SIZE.labels(*self.labels)
 
     def sample(self) -> NDArray[np.int32]:
@@ -51,24 +52,24 @@ class PinnedStateless(PinnedModel):
     async def infer(self, rows: NDArray[np.int32]) -> Outputs:
         """An output for each of up to `MAX_BATCH` rows. If the caller goes before they are sent, they never are."""
         self._waiting.append(waiting := _Waiting(rows, asyncio.Future()))
-        if len(self._senders) < MAX_IN_FLIGHT:
+        if len(self._senders) < MAX_IN_FLIGHT * len(self.replicas):
             self._senders.add(asyncio.create_task(self._send_all(), context=contextvars.Context()))
         return await waiting.outputs
 
     async def encode(self, texts: Sequence[str]) -> list[Tokens]:
         return await reading(texts, lambda: self.inputs.encode(texts))
 
-    async def probe(self) -> None:
-        await self.infer(self.sample())
+    async def probe(self, replica: Replica) -> None:
+        await self._send(self.sample(), replica)
 
     async def drain(self) -> None:
         for sender in self._senders:
             sender.cancel()
 
-    async def _ping(self, version: Version) -> None:
-        in_doubt = self._failed or self.lost_at is not None  # then the model itself must run
-        if in_doubt or time.monotonic() - self._answered_at > HEARTBEAT_S / 4:
-            self._checked(await self._triton.infer(version, {"tokens": self.sample()}, heartbeat=not in_doubt), 1)
+    async def ping(self, replica: Replica, version: Version) -> None:
+        in_doubt = replica.failed or replica.lost_at is not None  # then the model itself must run
+        if in_doubt or time.monotonic() - replica.answered_at > HEARTBEAT_S / 4:
+            self._checked(await replica.triton.infer(version, {"tokens": self.sample()}, heartbeat=not in_doubt), 1)
 
     async def _send_all(self) -> None:
         try:
@@ -101,16 +102,17 @@ class PinnedStateless(PinnedModel):
                 self._waiting.append(each)
         return batch
 
-    async def _send(self, rows: NDArray[np.int32], tries: int = TRIES) -> Outputs:
+    async def _send(self, rows: NDArray[np.int32], only_on: Replica | None = None, tries: int = TRIES) -> Outputs:
         self._batch_size.observe(len(rows))
+        replica = only_on or self.least_loaded(lambda each: each.call_count)
         try:
-            result = await self._work(self._version, {"tokens": rows})
+            result = await replica.work(self._version, {"tokens": rows})
         except BackendError:
             if tries == 1:
                 raise
-            await self.recover()
-            return await self._send(rows, tries - 1)
-        self._answered_at = time.monotonic()
+            with contextlib.suppress(*() if only_on else [ElsewhereError]):
+                await replica.recover()
+            return await self._send(rows, only_on, tries - 1)
         return self._checked(result, len(rows))
 
     def _checked(self, result: Any, count: int) -> Outputs:

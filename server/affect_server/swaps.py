@@ -22,20 +22,26 @@ from affect_server.quality import POOR, Probe, check_index, check_quality
 from affect_server.rdr.encoders import Retriever
 from affect_server.repository import Repository
 from affect_server.routing import CUT_SHORT, NEW, Route, Routing, Version, Versions, label, members
-from affect_server.tasks import to_the_end
-from affect_server.triton import Triton
+from affect_server.tasks import to_the_end, together
+from affect_server.triton import Triton, answering
 from affect_server.versions import resolve
 
 EVERY_S = 0.5
+Indexes = dict[Triton, dict[Version, str]]
 logger = logging.getLogger(__name__)
 
 
 class Swaps:
     def __init__(
-        self, repository: Repository, triton: Triton, fleet: Fleet, models: Collection[str], probes: Sequence[Probe]
+        self,
+        repository: Repository,
+        tritons: Sequence[Triton],
+        fleet: Fleet,
+        models: Collection[str],
+        probes: Sequence[Probe],
     ) -> None:
         self.repository, self.models = repository, models
-        self._triton, self._fleet = triton, fleet
+        self._tritons, self._fleet = tritons, fleet
         self._probes = probes
         self._turn = asyncio.Lock()  # to open or close anything in the fleet
 
@@ -92,26 +98,26 @@ class Swaps:
             return unit
 
     async def _keep_up(self) -> None:
-        repository, index = self.repository, await self._triton.index()
+        repository, indexes = self.repository, await self._indexes()
         routing = Routing.of(repository)
         whole = all(repository.is_in_place(each) for each in routing.live() if each.model in self.models)
         whole &= set(self.stored()) >= {each for each in routing.noted() if each.model in self.models}
-        if not whole or self._asked_for(routing, index) or placing.unwanted(repository, routing, self.models):
+        if not whole or self._asked_for(routing, indexes) or placing.unwanted(repository, routing, self.models):
             async with self._changing() as routing:
-                await self._adopt(routing, self._asked_for(routing, index), only_newer=False)
+                await self._adopt(routing, self._asked_for(routing, indexes), only_newer=False)
         else:
-            await placing.unload_shelved(repository, routing, self._triton, index, self.models)
+            await self._unload_shelved(routing, indexes)
         async with self._turn:
             await self._fleet.close_drained()
             await self._follow(Routing.of(repository))
 
-    def _asked_for(self, routing: Routing, index: dict[Version, str]) -> list[Version]:
-        """Arrivals that Triton has loaded, or has failed to."""
+    def _asked_for(self, routing: Routing, indexes: Indexes) -> list[Version]:
+        """Arrivals that a Triton has loaded, or has failed to."""
         return [
             each
             for each in placing.arrivals(self.repository, routing, self.models)
-            if index.get(each) == "READY"
-            or (index.get(each) == "UNAVAILABLE" and placing.is_quiet(self.repository, each))
+            if "READY" in (states := [index.get(each) for index in indexes.values()])
+            or ("UNAVAILABLE" in states and placing.is_quiet(self.repository, each))
         ]
 
     @contextlib.asynccontextmanager
@@ -134,9 +140,18 @@ class Swaps:
         await self._fleet.close_drained()
         placing.shelve_unused(self.repository, {*refused, *placing.unwanted(self.repository, routing, self.models)})
         with contextlib.suppress(AffectError):  # `run` tries again, and reports it
-            await placing.unload_shelved(
-                self.repository, routing, self._triton, await self._triton.index(), self.models
-            )
+            await self._unload_shelved(routing, await self._indexes())
+
+    async def _indexes(self) -> Indexes:
+        """Of the Tritons that answer. Raises `BackendError` if none does."""
+        tritons = [triton for triton in self._tritons if not triton.silent_since] or self._tritons
+        return dict(zip(tritons, await together(triton.index() for triton in tritons), strict=True))
+
+    async def _unload_shelved(self, routing: Routing, indexes: Indexes) -> None:
+        await to_the_end(
+            placing.unload_shelved(self.repository, routing, triton, index, self.models)
+            for triton, index in indexes.items()
+        )
 
     def _own(self, routing: Routing) -> dict[str, Route]:
         return {unit: route for unit, route in routing.routes.items() if set(route.serving) <= set(self.models)}
@@ -244,7 +259,7 @@ class Swaps:
             raise
         except Exception as error:
             reason = str(error) if isinstance(error, AffectError) else repr(error)
-            routing.notes.update(dict.fromkeys(unproven, reason if await self._triton.is_live() else NEW))
+            routing.notes.update(dict.fromkeys(unproven, reason if await answering(self._tritons) else NEW))
             names = ", ".join(map(str, members(versions)))
             logger.warning("refused %s: %s", names, reason)
             for version in refused:

@@ -42,6 +42,7 @@ BATCH_SIZE = Histogram(
 )
 CACHE_SLOTS = Gauge("affectserve_cache_slots", "Replies that the KV cache holds, of all orchestrators", BY_VERSION)
 UNDER_WAY = Gauge("affectserve_calls_under_way", "Calls admitted and not yet done", ("lane",))
+QUEUE_DEPTH = Gauge("affectserve_queue_depth", "Calls admitted beyond those that can run at once", ("lane",))
 RETRIEVALS = Counter("affectserve_retrievals", "Retrieve calls, by the retriever's version", (*BY_VERSION, "outcome"))
 REWRITES = Counter("affectserve_rewrites", "Texts to rewrite, by the generator's version", (*BY_VERSION, "outcome"))
 FLAGGED = Counter("affectserve_flagged", "Replies and candidates held back", (*BY_VERSION, "kind"))
@@ -49,6 +50,7 @@ TRAFFIC_SHARE = Gauge("affectserve_traffic_share", "Share of new calls that a ve
 TRIALS = Counter("affectserve_trials", "Versions that this orchestrator tried", ("model", "outcome"))
 TRITON_ERRORS = Counter("affectserve_triton_errors", "Failed calls to Triton, retried or not", BY_VERSION)
 RESTARTS = Counter("affectserve_restarts", "Restarts of a model's process, or of the embedded Triton", ("model",))
+TRITON_UP = Gauge("affectserve_triton_up", "1 while this Triton answers", ("triton",))
 SERVING = Gauge("affectserve_serving", "1 while health is SERVING")
 tracer = trace.get_tracer("affectserve")
 

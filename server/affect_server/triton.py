@@ -6,9 +6,10 @@ that have gone, and leaves the rest running.
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -40,37 +41,40 @@ class Triton:
             ("grpc.max_reconnect_backoff_ms", 200),
         ]
         self.client = InferenceServerClient(address, creds=credentials, channel_args=options)
+        self.silent_since: float | None = None  # as of the last `is_live`
+        self._calls: set[asyncio.Timeout] = set()
         self._admin = {ADMIN_HEADER: admin_token}
         self._loading: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def is_live(self) -> bool:
+        asked_at, live = time.monotonic(), False
         with contextlib.suppress(InferenceServerException):
-            return bool(await self.client.is_server_live(client_timeout=LIVE_TIMEOUT_S))
-        return False
+            live = await self.client.is_server_live(client_timeout=LIVE_TIMEOUT_S)
+        self.silent_since = None if live else self.silent_since or asked_at
+        return bool(live)
 
-    async def wait_until_live(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        while time.monotonic() < deadline:
-            if await self.is_live():
-                return
-            await asyncio.sleep(0.05)
-        with self._translating(f"answer within {timeout_s:g} s"):
+    def abandon_calls(self) -> None:
+        """Fail the calls under way. Those to a machine that has gone would wait for their timeouts."""
+        while self._calls:
+            self._calls.pop().reschedule(0)
+
+    async def require_live(self, action: str) -> None:
+        async with self._translating(action):
             await self.client.is_server_live(client_timeout=LIVE_TIMEOUT_S)
 
     async def index(self) -> dict[Version, str]:
         """The state of each version that Triton has been asked to load: READY, LOADING, UNLOADING or UNAVAILABLE."""
-        with self._translating("list its models"):
+        async with self._translating("list its models"):
             index = await self.client.get_model_repository_index(self._admin, client_timeout=CALL_TIMEOUT_S)
         return {Version(each.name, int(each.version)): each.state for each in index.models if each.version}
 
     async def is_ready(self, version: Version) -> bool:
-        with self._translating(f"tell whether {version} is ready"):
+        async with self._translating(f"tell whether {version} is ready"):
             return bool(await self.client.is_model_ready(*map(str, version), client_timeout=CALL_TIMEOUT_S))
 
     async def load(self, model: str) -> None:
-        async with self._loading[model]:
-            with self._translating(f"load {model}"):
-                await self.client.load_model(model, self._admin, client_timeout=LOAD_TIMEOUT_S)
+        async with self._loading[model], self._translating(f"load {model}"):
+            await self.client.load_model(model, self._admin, client_timeout=LOAD_TIMEOUT_S)
 
     async def load_ensemble(self, versions: Versions) -> None:
         """A copy of the ensemble that names its parts' versions, so that loading newer ones cannot change a reply."""
@@ -79,12 +83,12 @@ class Triton:
         for step in config.ensemble_scheduling.step:
             step.model_version = versions[step.model_name]
         text = json_format.MessageToJson(config, preserving_proto_field_name=True)
-        with self._translating(f"load {config.name}"):
+        async with self._translating(f"load {config.name}"):
             files = {"file:1/placeholder": b" "}  # stands for the version folder
             await self.client.load_model(config.name, self._admin, text, files, LOAD_TIMEOUT_S)
 
     async def unload(self, model: str) -> None:
-        with self._translating(f"unload {model}"):
+        async with self._translating(f"unload {model}"):
             await self.client.unload_model(model, self._admin, client_timeout=LOAD_TIMEOUT_S)
 
     async def infer(self, version: Version, arrays: Mapping[str, NDArray[Any]], **parameters: bool) -> Any:
@@ -92,19 +96,39 @@ class Triton:
             InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
             for name, array in arrays.items()
         ]
-        with self._translating(f"run {version}"):
+        async with self._translating(f"run {version}"):
             return await self.client.infer(
                 version.model, inputs, str(version.number), client_timeout=CALL_TIMEOUT_S, parameters=parameters
             )
 
-    @contextlib.contextmanager
-    def _translating(self, action: str) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def _translating(self, action: str) -> AsyncIterator[None]:
+        call = asyncio.timeout(None)
         try:
-            yield
+            async with call:
+                self._calls.add(call)
+                yield
+        except TimeoutError as error:
+            raise BackendError(f"Triton at {self.address} fell silent, and did not {action}") from error
         except InferenceServerException as error:
             cause = error.message().partition("\n\nAt:")[0]  # what follows is a traceback
             kind = DeadModelError if cause.endswith("is not healthy.") else BackendError
             raise kind(f"Triton at {self.address} could not {action}: {cause}") from error
+        finally:
+            self._calls.discard(call)
+
+
+async def answering(tritons: Sequence[Triton]) -> list[Triton]:
+    return list(itertools.compress(tritons, await asyncio.gather(*(triton.is_live() for triton in tritons))))
+
+
+async def wait_until_live(tritons: Sequence[Triton], timeout_s: float) -> None:
+    """Until one of them is."""
+    deadline = time.monotonic() + timeout_s
+    while not await answering(tritons):
+        if time.monotonic() > deadline:
+            await tritons[0].require_live(f"answer within {timeout_s:g} s")  # which names the cause
+        await asyncio.sleep(0.05)
 
 
 def ensemble_of(versions: Versions) -> Version:

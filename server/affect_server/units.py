@@ -1,5 +1,7 @@
 """Builds the orchestrator's side of each unit, and holds it to the service's settings."""
 
+from collections.abc import Sequence
+
 from affect_server.errors import AffectError
 from affect_server.generation import Generation
 from affect_server.pinned import PinnedModel
@@ -19,12 +21,12 @@ KINDS = {
 
 
 def build(
-    repository: Repository, triton: Triton, settings: ServiceSettings, unit: str, versions: Versions
+    repository: Repository, tritons: Sequence[Triton], settings: ServiceSettings, unit: str, versions: Versions
 ) -> PinnedModel:
     if unit == ENSEMBLE:
-        return Generation(repository, triton, versions, settings)
+        return Generation(repository, tritons, versions, settings)
     if unit == SCREENER:
-        screener = Encoder(repository, triton, unit, versions)
+        screener = Encoder(repository, tritons, unit, versions)
         if _primary(language := screener.manifest.language) != _primary(settings.language):
             raise AffectError(
                 f"the screener is for the language {language or 'none'}, and --language is {settings.language}; "
@@ -33,7 +35,7 @@ def build(
         return screener
     if unit not in KINDS:
         raise AffectError(f"this release knows no {unit}")
-    return KINDS[unit](repository, triton, unit, versions)
+    return KINDS[unit](repository, tritons, unit, versions)
 
 
 def _primary(tag: str) -> str:

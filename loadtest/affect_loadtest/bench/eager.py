@@ -62,10 +62,10 @@ class EagerFlow:
         if unit not in self._models:
             raise AffectError(f"--checkpoints has no {unit}")
         backend: Any = _Backend(self._models[unit])
-        model: Any = units.build(self._repository, backend, ServiceSettings(), unit, versions)
+        model: Any = units.build(self._repository, [backend], ServiceSettings(), unit, versions)
         if isinstance(model, Generator):
-            model.engine = backend
-        model.load = model.run = backend.idle
+            model.complete = backend.complete  # type: ignore[method-assign]
+        model.load = model.warm = model.run = backend.idle
         return model  # type: ignore[no-any-return]
 
 
@@ -74,6 +74,7 @@ class _Backend:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        self.silent_since = None
         self._waiting: dict[Reply, str] = {}
 
     async def idle(self) -> None:

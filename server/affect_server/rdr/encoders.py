@@ -40,8 +40,8 @@ class Discriminator(Encoder):
 
 
 class Retriever(Encoder):
-    def __init__(self, repository: Repository, triton: Triton, unit: str, versions: Versions) -> None:
-        super().__init__(repository, triton, unit, versions)
+    def __init__(self, repository: Repository, tritons: Sequence[Triton], unit: str, versions: Versions) -> None:
+        super().__init__(repository, tritons, unit, versions)
         self.bank = Bank(self.folder)
         self.output_size = self.bank.vector_size
 

@@ -10,6 +10,7 @@ from affect_server.prompt import Prompt, PromptEncoder
 from affect_server.rdr.delete import MAX_SENTENCE_TOKENS, TARGETS, rewrite_prompt
 from affect_server.rdr.polarity import Polarity
 from affect_server.rdr.words import folded_words
+from affect_server.replica import Replica
 from affect_server.reply import Finish, Reply, Request, Sampling
 from affect_server.repository import Manifest, Repository
 from affect_server.routing import Versions, members
@@ -41,9 +42,9 @@ class CopyingReply(Reply):
 
 
 class Generator(PinnedDecoder):
-    def __init__(self, repository: Repository, triton: Triton, unit: str, versions: Versions) -> None:
+    def __init__(self, repository: Repository, tritons: Sequence[Triton], unit: str, versions: Versions) -> None:
         [version] = members(versions)
-        super().__init__(repository, triton, unit, versions, version, Scheduler(LIMITS, 0))
+        super().__init__(repository, tritons, unit, versions, version, lambda: Scheduler(LIMITS, 0))
         folder = repository.folder(*version)
         self.encoder = PromptEncoder(read_tokenizer(folder), {})
         self.targets = TARGETS[unit]
@@ -52,8 +53,9 @@ class Generator(PinnedDecoder):
         self._end_tokens = frozenset(manifest.end_tokens)
         [self._gap] = self.encoder.tokenizer.encode("\t", add_special_tokens=False).ids
 
-    async def probe(self) -> None:
-        await self.sample(["a"], self.targets[-1], Sampling(seed=0, min_tokens=2, max_tokens=2))
+    async def probe(self, replica: Replica) -> None:
+        prompt = rewrite_prompt(self.encoder, "a", self.targets[-1])
+        await self.complete(self.start(Request(prompt, Sampling(seed=0, min_tokens=2, max_tokens=2))), replica)
 
     def fits(self, sentence: str) -> bool:
         return max(len(self.encoder.encode(text)) for text in (sentence, sentence.lower())) <= MAX_SENTENCE_TOKENS
@@ -67,7 +69,7 @@ class Generator(PinnedDecoder):
             own = dataclasses.replace(sampling.sibling(at), max_tokens=min(sampling.max_tokens, room))
             if len(prompt.context) <= LIMITS.max_prompt_tokens:
                 replies.append(CopyingReply(Request(prompt, own), self.encoder.tokenizer, self._end_tokens, self._gap))
-        texts = await together(map(self.engine.complete, replies))
+        texts = await together(map(self.complete, replies))
         return [text.strip() for text, reply in zip(texts, replies, strict=True) if reply.finish == Finish.END_OF_TURN]
 
     async def fluency(self, text: str) -> float:
