@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := build/openvino-gpt2-medium
 
-.PHONY: install run test lint protos lock bench drill
+.PHONY: install run test lint protos wheel lock bench drill
 
 install: .venv/installed
 
@@ -28,6 +28,10 @@ protos: install
 	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=protos --grpc_python_out=protos \
 		--plugin=$(BIN)/protoc-gen-mypy --mypy_out=protos \
 		--plugin=$(BIN)/protoc-gen-mypy_grpc --mypy_grpc_out=protos protos/affect/v1/*.proto
+
+wheel: install
+	rm -rf build/lib dist
+	$(BIN)/pip wheel --no-deps --wheel-dir dist .
 
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock

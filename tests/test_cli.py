@@ -3,12 +3,14 @@ import json
 import socket
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 import tiny
 from affect_server.cli import COMMANDS, main
+from affect_server.serve import ServeSettings
 
 ROOT = Path(__file__).parents[1]
 
@@ -96,3 +98,8 @@ def test_the_stubs_are_those_of_the_proto(tmp_path):
     )
     made = {path.name: path.read_text() for path in tmp_path.rglob("*.py")}
     assert made == {path.name: path.read_text() for path in (ROOT / "protos").rglob("*_pb2*.py")}
+
+
+def test_the_table_of_settings_names_every_flag_of_serve():
+    page = (ROOT / "docs" / "settings.md").read_text().replace("--no-", "--")
+    assert [each.name for each in fields(ServeSettings) if f"`--{each.name.replace('_', '-')}`" not in page] == []

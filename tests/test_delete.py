@@ -1,12 +1,16 @@
 """Words, sentences, the Delete stage, and what a rewrite must keep."""
 
+from unittest.mock import AsyncMock
+
 import numpy as np
 import pytest
 
 from affect_server.rdr import vetting
 from affect_server.rdr.delete import Sentence
+from affect_server.rdr.offers import SentenceRewriter, Verdicts
 from affect_server.rdr.polarity import Polarity
 from affect_server.rdr.words import sentence_spans, words
+from affect_server.reply import Sampling
 
 
 def sentences(text, *fits):
@@ -48,6 +52,20 @@ def test_a_long_sentence_is_halved_and_loses_no_word():
 
 def test_a_lists_numbers_are_no_sentences():
     assert sentences("1. It broke.\n2. It leaks.") == ["It broke.", "It leaks."]
+
+
+async def test_delete_goes_on_where_two_words_cover_for_each_other(encoder):
+    class Saturating(Verdicts):
+        async def add(self, texts):
+            self.update({text: np.array([0, 0, 9 if {"cold", "rude"} & set(words(text)) else -1]) for text in texts})
+
+    writer, sentence = (
+        AsyncMock(**{"sample.return_value": []}),
+        Sentence("cold soup and rude staff at the inn", encoder),
+    )
+    rewriter = SentenceRewriter(writer, writer, Saturating(None), None, Polarity.POSITIVE)
+    await rewriter.offers([(sentence, Polarity.NEGATIVE)], 0.1, 1, Sampling(seed=0, max_tokens=9))
+    assert writer.sample.call_args.args[0] == ["\t soup and\t staff at the inn"]
 
 
 def test_delete_takes_the_top_quarter_by_leave_one_out(encoder):

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import grpc
 import pytest
@@ -9,7 +11,11 @@ import pytest
 import tiny
 from affect.v1 import affect_service_pb2 as pb
 from affect_loadtest.local import local_service
-from affect_server.client import AsyncClient
+from affect_server.client import AsyncClient, Client
+from affect_server.rdr.bank import Candidate
+from affect_server.rdr.polarity import Polarity
+from affect_server.rdr.retrieval import Query, Retrieval, RetrievalSettings
+from affect_server.rdr.rewriter import Rewrite
 from affect_server.rdr.words import words
 from tiny_rdr import REWRITES, THINGS, WORDS, ask_about
 
@@ -49,6 +55,27 @@ def test_the_three_strategies(client):
     assert (rerank.text, rerank.satisfied, rerank.skipped_count) == ("The train was great.", True, 1)
     assert (rewrite.source_text, rewrite.rewritten, rewrite.satisfied) == ("The soup was awful.", True, True)
     assert rewrite.text in [f"The soup was {word}." for word in WORDS["positive"]]
+
+
+async def test_a_rewrite_gives_way_to_a_reply_that_has_the_polarity_and_ranks_higher():
+    ranked = [Candidate("bad soup", polarity=Polarity.NEGATIVE), Candidate("fine soup", polarity=Polarity.POSITIVE)]
+    query = Query(["soup?"], [], [], Polarity.POSITIVE, "rewrite", "encoder", None)
+
+    async def rank(context, turns, own, ranker):
+        return [Candidate(text) for text in sorted(own, key=lambda text: ("soup" not in text, len(text)))] or ranked
+
+    for rewritten, expected in (("ok soup", ("ok soup", 0)), ("ok day", ("fine soup", 1))):
+        screen = SimpleNamespace(flags=AsyncMock(return_value=[False]), count=Mock())
+        rewriter = SimpleNamespace(screen=screen, rewrite=AsyncMock(return_value=Rewrite(rewritten, [])))
+        answer, _ = await Retrieval(SimpleNamespace(rank=rank), rewriter, RetrievalSettings()).retrieve(query)
+        assert (answer.text, answer.skipped_count) == expected
+
+
+def test_a_generators_config_may_list_an_output_that_is_no_longer_given(settled):
+    config = settled / "affective_generator" / "config.pbtxt"
+    config.write_text(config.read_text() + 'output [ { name: "log_probabilities" data_type: TYPE_FP64 dims: [ -1 ] } ]')
+    with local_service(settled, "--flows=retrieve") as service, Client(service.address) as client:
+        assert client.rewrite("The soup was awful.", "positive", seed=0).satisfied
 
 
 def test_retrieve_falls_through_to_later_candidates_and_then_tells_the_truth(client):

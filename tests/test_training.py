@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,6 +16,7 @@ from affect_training.eccrg import Batch, Eccrg
 from affect_training.emotions import CLASSES, GOEMOTIONS
 from affect_training.rdr.annotator import LocalDiscriminator
 from affect_training.rdr.labels import read_goemotions_polarities
+from affect_training.topics import Swaps, Topics
 from tiny_rdr import REWRITES
 
 CPU = torch.device("cpu")
@@ -100,6 +103,32 @@ def test_emphasis_goes_to_the_first_token_that_shows_the_emotion():
     batch = Batch.of([Prompt((0, 0), emotion=1), Prompt((0, 0))], [reply[:-1]] * 2, CPU)
     weights = emphasis.emotion_gains(batch.reply, torch.tensor(reply * 2), evidence).exp()
     assert weights.tolist() == pytest.approx([1, 2, 1, 1, 1, 1], abs=0.05)
+
+
+def test_topics_favour_replies_and_tokens_that_take_up_the_context(encoder):
+    pairs = [("My dog ran off.", "Is the dog back?"), ("My dog ran off.", "Is it back?"), ("I burnt a cake.", "Oh.")]
+    embeddings = torch.randn(encoder.tokenizer.get_vocab_size(), 512, generator=torch.Generator().manual_seed(0))
+    topics = Topics(embeddings, encoder, ["My. Is the it back? I a. Oh."] * 300)
+    assert topics.most_topical(pairs, 0.34) == pairs[:1]
+    swaps = Swaps(topics, pairs, ["joy", "neutral", "neutral"])
+    assert swaps.context_for("What a cake!", "joy", random.Random(0)) == ("I burnt a cake.",)
+    assert swaps.context_for("What a cake!", "neutral", random.Random(0)) == ("My dog ran off.",)
+
+    def gain(text):
+        reply = encoder.encode(text)
+        batch = Batch.of([encoder.prompt([encoder.encode("My dog ran off.")])], [reply], CPU)
+        return emphasis.topic_gains(batch, torch.tensor([*reply, encoder.separator]), topics.vectors).sum()
+
+    assert gain("the dog") > gain("the cake") + 0.15
+    assert gain("the dog dog") < 1.4 * gain("the dog")
+
+
+def test_a_warm_start_goes_on_from_the_layer_that_a_checkpoint_has(inputs, checkpoint, labeller, tmp_path):
+    tiny.train_ecc_layer(inputs, checkpoint, labeller, tmp_path, "--warm-start", "--steps", 2)
+    before, after = (checkpoints.load_eccrg(folder).ecc.emotion.weight for folder in (checkpoint, tmp_path))
+    assert 0 < (after - before).norm() < 0.2 * before.norm()
+    assert checkpoints.backbone_fingerprint(tmp_path) == checkpoints.backbone_fingerprint(checkpoint)
+    assert {"ecc_layer", "ecc_layer_2"} <= set(checkpoints.CheckpointConfig.load(tmp_path).training)
 
 
 def test_a_discriminator_learns_from_a_teacher_through_adapters(components, tmp_path):

@@ -75,6 +75,19 @@ def test_a_swap_reaches_every_orchestrator_and_triton(cluster, exported):
         eventually(lambda n=number: not any(is_loaded(address, "ecc_layer", 3 - n) for address in tritons))
 
 
+async def test_a_triton_that_answers_heartbeats_but_fails_steps_fails_no_request(settled, copy_settled, service):
+    broken = copy_settled()
+    config = broken / "lm_b" / "config.pbtxt"
+    config.write_text(config.read_text().replace(str(768 * 2**20), "5000"))  # not even one reply fits
+    with (
+        standalone_triton(settled) as (good, _),
+        standalone_triton(broken) as (bad, _),
+        local_service(settled, "--flows=generate", "--triton", good, bad) as both,
+    ):
+        assert await texts(both.address, CALLS, 8) == await texts(service.address, CALLS, 8)
+        assert both.metric("triton_errors_total") > 0
+
+
 @pytest.mark.parametrize("fault", ["suspend", "kill"])
 async def test_losing_a_triton_fails_no_request_and_it_is_used_again_once_back(cluster, fault):
     root, tritons, services, stack = cluster

@@ -74,7 +74,7 @@ class EmbeddedTriton:
 
 def find_wheel() -> Path:
     """The wheel's `tritonserver` folder. Raises `AffectError`, saying what to do, where it cannot run."""
-    advice = "or run Triton elsewhere and pass --triton HOST:PORT (see docs/operating.md)"
+    advice = "or run Triton elsewhere and pass --triton HOST:PORT (see docs/deploying.md)"
     libc, libc_version = platform.libc_ver()
     if sys.platform != "linux" or libc != "glibc" or tuple(map(int, libc_version.split(".")[:2])) < (2, 35):
         raise AffectError(

@@ -5,7 +5,7 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable, Sequence
 
-from affect_server.errors import BackendError
+from affect_server.errors import BackendError, ElsewhereError
 from affect_server.replica import Replica
 from affect_server.repository import Repository
 from affect_server.routing import Version, Versions, label, members
@@ -52,8 +52,8 @@ class PinnedModel(abc.ABC):
         """Free what it holds in Triton. No call is under way."""
 
     def least_loaded(self, load: Callable[[Replica], int]) -> Replica:
-        """Of those that are not lost, if there are any. Equals share the work."""
-        return min(self.replicas, key=lambda each: (each.is_lost(), load(each), random.random()))
+        """Of those that are sound, if there are any. Equals share the work."""
+        return min(self.replicas, key=lambda each: (not each.is_sound(), load(each), random.random()))
 
     async def _on_each(self, action: Callable[[Replica], Awaitable[None]]) -> None:
         """It must succeed in one Triton. The others count as lost until they catch up."""
@@ -61,7 +61,7 @@ class PinnedModel(abc.ABC):
         outcomes = dict(
             zip(replicas, await asyncio.gather(*map(action, replicas), return_exceptions=True), strict=True)
         )
-        for error in filter(None, outcomes.values()):
+        for error in sorted(filter(None, outcomes.values()), key=lambda error: isinstance(error, ElsewhereError)):
             if all(outcomes.values()) or not isinstance(error, BackendError):
                 raise error
         for replica in self.replicas:

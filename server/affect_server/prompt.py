@@ -9,6 +9,7 @@ is forced.
 """
 
 import enum
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -40,6 +41,11 @@ class Role(enum.IntEnum):
     PENDING = 4
     SAYING = 5
     SAID = 6
+
+
+def fold_label(text: str) -> str:
+    """An emotion's or a polarity's name, whatever its case, spacing or final stop."""
+    return " ".join(unicodedata.normalize("NFKC", text).lower().strip().rstrip(".").split())
 
 
 @dataclass(frozen=True)

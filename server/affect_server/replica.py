@@ -47,7 +47,8 @@ class Replica:
             raise
         finally:
             self.call_count -= 1
-        self.failed, self.lost_at, self.answered_at = False, None, time.monotonic()
+        if arrays["tokens"].size:  # a step that only releases proves nothing
+            self.failed, self.lost_at, self.answered_at = False, None, time.monotonic()
         return result
 
     async def run(self) -> None:
@@ -75,14 +76,14 @@ class Replica:
     async def recover(self) -> None:
         """Wait until the model answers here again. Raises `ElsewhereError` if another Triton has it sooner."""
         recovery = self._recovering()
-        while not recovery.done():
-            if self.is_lost() and not self._model.lost_at:
-                raise ElsewhereError(f"Triton at {self.triton.address} has lost {self._model.unit}")
+        while self.is_sound() or not any(each.is_sound() for each in self._model.replicas):
+            if recovery.done():
+                return recovery.result()
             await asyncio.wait([recovery], timeout=RETRY_S / 4)
-        recovery.result()
+        raise ElsewhereError(f"Triton at {self.triton.address} has lost {self._model.unit}")
 
-    def is_lost(self) -> bool:
-        return bool(self.lost_at or self.triton.silent_since)
+    def is_sound(self) -> bool:
+        return not (self.lost_at or self.failed or self.triton.silent_since)
 
     def lose(self, error: BackendError) -> None:
         if not self.lost_at:

@@ -99,7 +99,7 @@ class Repository:
 
     def write_config(self, model: str, text: str) -> None:
         self.config(model).parent.mkdir(exist_ok=True)
-        draft = self.state / f"config.{os.getpid()}"
+        draft = self.state / f"config.{secrets.token_hex(8)}"
         draft.write_text(text)
         draft.replace(self.config(model))
 

@@ -16,13 +16,13 @@ import logging
 from collections.abc import AsyncIterator, Collection, Sequence
 
 from affect_server import placing, telemetry
-from affect_server.errors import AffectError, RefusedError
+from affect_server.errors import AffectError, BackendError, RefusedError
 from affect_server.fleet import Fleet
 from affect_server.quality import POOR, Probe, check_index, check_quality
 from affect_server.rdr.encoders import Retriever
 from affect_server.repository import Repository
 from affect_server.routing import CUT_SHORT, NEW, Route, Routing, Version, Versions, label, members
-from affect_server.tasks import to_the_end, together
+from affect_server.tasks import to_the_end
 from affect_server.triton import Triton, answering
 from affect_server.versions import resolve
 
@@ -143,15 +143,20 @@ class Swaps:
             await self._unload_shelved(routing, await self._indexes())
 
     async def _indexes(self) -> Indexes:
-        """Of the Tritons that answer. Raises `BackendError` if none does."""
-        tritons = [triton for triton in self._tritons if not triton.silent_since] or self._tritons
-        return dict(zip(tritons, await together(triton.index() for triton in tritons), strict=True))
+        indexes: Indexes = {}
+        for triton in [triton for triton in self._tritons if not triton.silent_since] or self._tritons:
+            with self._sparing_the_others():
+                indexes[triton] = await triton.index()
+        return indexes
 
     async def _unload_shelved(self, routing: Routing, indexes: Indexes) -> None:
-        await to_the_end(
-            placing.unload_shelved(self.repository, routing, triton, index, self.models)
-            for triton, index in indexes.items()
-        )
+        for triton, index in indexes.items():
+            with self._sparing_the_others():
+                await placing.unload_shelved(self.repository, routing, triton, index, self.models)
+
+    def _sparing_the_others(self) -> contextlib.suppress:
+        """One Triton's trouble must not hold up the rest. Its replicas report it."""
+        return contextlib.suppress(*[BackendError] if len(self._tritons) > 1 else [])
 
     def _own(self, routing: Routing) -> dict[str, Route]:
         return {unit: route for unit, route in routing.routes.items() if set(route.serving) <= set(self.models)}

@@ -6,11 +6,12 @@ from typing import Any
 
 from affect.v1 import affect_service_pb2 as pb
 from affect_server.errors import InvalidRequestError
-from affect_server.prompt import MAX_CHARACTERS_PER_TOKEN, PromptEncoder
+from affect_server.prompt import MAX_CHARACTERS_PER_TOKEN, PromptEncoder, fold_label
 from affect_server.reply import Request, Sampling
 from affect_server.scheduler import Limits
 
 MAX_STRENGTH = 2
+MAX_NAME_CHARACTERS = 1024
 MAX_BEST_OF = 8
 MAX_STOP_COUNT = 8
 MAX_STOP_CHARACTERS = 64
@@ -23,7 +24,8 @@ def validate(message: pb.GenerateRequest | pb.StreamGenerateRequest, encoder: Pr
     if message.emotion_name:
         if emotion:
             raise InvalidRequestError("give emotion or emotion_name, not both")
-        if (emotion := " ".join(message.emotion_name.lower().split())) not in encoder.emotions:
+        named = {fold_label(name): name for name in encoder.emotions}
+        if not (emotion := named.get(fold_label(message.emotion_name[:MAX_NAME_CHARACTERS]))):
             raise InvalidRequestError(f"emotion_name must be one of {', '.join(encoder.emotions)}; got another")
     strength = message.control_strength if message.HasField("control_strength") else 1.0
     if not 0 <= strength <= MAX_STRENGTH:

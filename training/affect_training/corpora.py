@@ -4,7 +4,6 @@ import csv
 import hashlib
 import io
 import itertools
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Literal
@@ -12,6 +11,7 @@ from typing import Literal
 import regex
 
 from affect_server.errors import AffectError
+from affect_server.prompt import fold_label
 from affect_server.rdr.inputs import MAX_TEXT_TOKENS
 from affect_server.rdr.words import joiner
 from affect_server.tables import read_text
@@ -27,7 +27,10 @@ def read_turns(path: Path) -> list[tuple[Turn, ...]]:
     dialogues = [[turn for turn in turns if turn.text.strip()] for turns in read_any(path)]
     clean = _cleaner(turn.text for turns in dialogues for turn in turns)
     cleaned = [
-        tuple(Turn(clean(text), _label(emotion), _label(polarity), place) for text, emotion, polarity, place in turns)
+        tuple(
+            Turn(clean(text), fold_label(emotion), fold_label(polarity), place)
+            for text, emotion, polarity, place in turns
+        )
         for turns in dialogues
         if turns
     ]
@@ -65,10 +68,6 @@ def clipped(text: str) -> str:
 def _cleaner(texts: Iterable[str]) -> Callable[[str], str]:
     join = joiner(texts)
     return lambda text: join(" ".join(text.split()))
-
-
-def _label(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).lower().rstrip(".").split())
 
 
 def half_of(dialogues: Sequence[Dialogue], half: Half) -> list[Dialogue]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from affect_server.prompt import fold_label
+
 SENTENCES = {
     "admiration": "I feel admiration.",
     "approval": "I agree and approve.",
@@ -37,7 +39,7 @@ CLASSES = [*GROUPS, OTHER]
 def sentences_of(names: Iterable[str], given: Sequence[str]) -> dict[str, str]:
     """The emotions to train, with their sentences: those `given` as NAME or NAME=SENTENCE, or else all `names`."""
     pairs = [each.partition("=")[::2] for each in given] or [(name, "") for name in names if name != OTHER]
-    named = {" ".join(name.lower().split()): sentence.strip() for name, sentence in pairs}
+    named = {fold_label(name): sentence.strip() for name, sentence in pairs}
     return {name: sentence or SENTENCES.get(name, f"I feel {name}.") for name, sentence in named.items()}
 
 

@@ -11,6 +11,7 @@ from affect_server.backend.runner import Array, Arrays, Runner
 from affect_server.errors import AffectError
 
 PROVIDER = "CUDAExecutionProvider"
+FLASH_ATTENTION = 1  # cuDNN's, the default on newer GPUs, builds a plan for every new shape
 ON_HOST = "max_length"  # attention reads this input before it launches
 
 
@@ -73,6 +74,9 @@ class CudaRunner(Runner):
     def to_host(self, array: Array) -> Array:
         return self.xp.asnumpy(array)
 
+    def finish(self) -> None:
+        self._stream.synchronize()
+
     def _prepare(self, feeds: Arrays, numbers: Arrays, slots: range, outputs: Arrays) -> _Recording:
         """ONNX Runtime records a graph at its first run, for which it repeats the step. That writes the same keys."""
         ends = np.cumsum([array.size for array in numbers.values()]).tolist()
@@ -93,6 +97,7 @@ class CudaRunner(Runner):
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         cuda = {"device_id": self._index, "user_compute_stream": str(self._stream.ptr), "enable_cuda_graph": 1}
+        cuda["sdpa_kernel"] = FLASH_ATTENTION
         return onnxruntime.InferenceSession(path, options, providers=[(PROVIDER, cuda)], enable_fallback=False)
 
     def _zeros(self, shape: tuple[int, ...], kind: np.dtype[Any]) -> Array:

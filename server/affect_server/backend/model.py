@@ -39,6 +39,7 @@ class TritonPythonModel:
         else:
             states = self._part.forward(*step)
             outputs["next_states"] = states if states.nbytes >= LEAST_SHARED_BYTES else runner.to_host(states)
+        runner.finish()
         outputs["held_slots"] = np.array([len(self._part.slots.held)], np.int64)
         return triton.InferenceResponse(
             [_tensor(name, outputs[name]) for name in request.requested_output_names() if name in outputs]

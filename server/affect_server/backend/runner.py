@@ -43,6 +43,9 @@ class Runner:
     def to_host(self, array: Array) -> Array:
         return array
 
+    def finish(self) -> None:
+        """Wait for the device. This raises if it is broken, so that a heartbeat shows it."""
+
     def _open(self, path: Path, thread_count: int) -> Any:
         return open_session(path, thread_count)
 

@@ -11,6 +11,7 @@ from affect_server.backend.runner import Array
 from affect_server.step import Knob
 
 GREEDY_BELOW = 1e-4
+LEAST_TOP_P = 1e-9  # a GPU rounds the tiniest to 0, and no token would be inside that
 GREEDY_DOUBT = 0.5  # at this temperature, a drafter's odds for its best token tell how often that is the model's best
 _MIXERS = [(np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))]
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
@@ -44,6 +45,7 @@ def sample_together(xp: Any, logits: Array, draws: Sequence[Draw]) -> list[int]:
     knobs = np.array([draw.knobs for draw in draws], np.float32)
     greedy = knobs[:, Knob.TEMPERATURE] < GREEDY_BELOW
     knobs[greedy] = 1.0
+    knobs[:, Knob.TOP_P] = knobs[:, Knob.TOP_P].clip(LEAST_TOP_P)
     temperatures, top_ps = xp.asarray(knobs.T[[Knob.TEMPERATURE, Knob.TOP_P], :, None])
     weights = xp.exp((logits - logits.max(1, keepdims=True)) / temperatures)
     totals = weights.sum(1, keepdims=True)

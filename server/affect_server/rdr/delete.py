@@ -28,6 +28,7 @@ class Deletion:
     strong: list[str]  # those that are not weak
     remainder: str
     lighter: str  # the same, with the weak words put back
+    places: tuple[int, ...] = ()  # of the strong words
 
 
 class Sentence:
@@ -43,9 +44,12 @@ class Sentence:
         cased = [word.capitalize() for word in self.words] if self.shouted else self.words
         self.fixed = {at for at, word in enumerate(cased) if _is_fixed(word, telling and not opens[at], encoder)}
 
-    def variants(self) -> list[str]:
-        """The sentence, and then the sentence without each word in turn."""
-        return [self.text, *(self.without([at]).replace(GAP, "") for at in range(len(self.words)))]
+    def variants(self, gone: Collection[int] = ()) -> list[str]:
+        """The sentence less the words that are `gone`, and then that without each word in turn."""
+        return [self.plain_without(gone), *(self.plain_without({*gone, at}) for at in range(len(self.words)))]
+
+    def plain_without(self, places: Collection[int]) -> str:
+        return self.without(places).replace(GAP, "")
 
     def without(self, places: Collection[int]) -> str:
         """The sentence with a gap for each run of these words."""
@@ -56,15 +60,20 @@ class Sentence:
     def count(self, share: float) -> int:
         return max(int(share * len(self.words) + 0.5), 1)
 
-    def delete(self, logits: Logits, polarity: Polarity, share: float) -> Deletion:
-        """Remove the words whose absence most lowers the score of `polarity`. `logits` are those of `variants`."""
+    def delete(self, logits: Logits, polarity: Polarity, share: float, gone: Collection[int] = ()) -> Deletion:
+        """Remove the words whose absence most lowers the score of `polarity`. `logits` are those of `variants`.
+
+        With words that are `gone` already, no more than half go in all.
+        """
         odds = polarity.log_odds(logits)
         scores = odds[0] - odds[1:]
-        ranked = [int(at) for at in (-scores).argsort(kind="stable") if at not in self.fixed][: self.count(share)]
-        strong = [at for at in ranked if at == ranked[0] or scores[at] >= WEAK * scores[ranked[0]]]
+        count = min(self.count(share), max((len(self.words) + 1) // 2 - len(gone), 0)) if gone else self.count(share)
+        ranked = [int(at) for at in (-scores).argsort(kind="stable") if at not in {*self.fixed, *gone}][:count]
+        strong = [*gone, *(at for at in ranked if at == ranked[0] or scores[at] >= WEAK * scores[ranked[0]])]
+        ranked += gone
         deleted, affective = ([self.words[at] for at in sorted(places)] for places in (ranked, strong))
         deleted = [word.upper() for word in deleted] if self.shouted else deleted
-        return Deletion(deleted, affective, self.without(ranked), self.without(strong))
+        return Deletion(deleted, affective, self.without(ranked), self.without(strong), tuple(strong))
 
 
 def rewrite_prompt(encoder: PromptEncoder, remainder: str, target: Polarity) -> Prompt:

@@ -25,7 +25,10 @@ from affect_server.telemetry import stage
 CLARITY_WEIGHT, ENOUGH_CLARITY = 0.18, 6.0
 FLUENCY_WEIGHT = 0.03
 RESIDUE_PENALTY = 3  # of clarity, times the probability that the words kept oppose the target
-MAX_RESIDUE = 0.95  # past this probability, a rewrite contradicts itself
+# A rewrite contradicts itself past this probability, if those words also have this share of the source's log-odds.
+# A discriminator that learnt from ratings is all but sure even of "value and food".
+MAX_RESIDUE, RESIDUE_SHARE = 0.95, 0.6
+MAX_DELETIONS = 3
 
 
 class Offer(NamedTuple):
@@ -63,18 +66,37 @@ class SentenceRewriter:
         self, work: Sequence[tuple[Sentence, Polarity]], delete_share: float, sample_count: int, sampling: Sampling
     ) -> list[Offer | None]:
         """The best rewrite of each sentence, which has the polarity given with it."""
-        variants = [[] if polarity == Polarity.NEUTRAL else sentence.variants() for sentence, polarity in work]
-        with stage("delete"):
-            await self._verdicts.add(itertools.chain(*variants))
-        calls = []
-        for (sentence, polarity), texts in zip(work, variants, strict=True):
-            deletion = Deletion([], [], sentence.text, sentence.text)
-            if texts:
-                deletion = sentence.delete(np.stack([self._verdicts[text] for text in texts]), polarity, delete_share)
-            calls.append(self._offer(sentence, deletion, sample_count, sampling))
-        return await together(calls)
+        return await together(self._offer(*each, delete_share, sample_count, sampling) for each in work)
 
-    async def _offer(self, sentence: Sentence, deletion: Deletion, count: int, sampling: Sampling) -> Offer | None:
+    async def _delete(self, sentence: Sentence, polarity: Polarity, share: float) -> Deletion:
+        """Two affective words cover for each other, so that one may score nothing until the other has gone."""
+        deletion, verdicts = Deletion([], [], sentence.text, sentence.text), self._verdicts
+        for _ in range(0 if polarity == Polarity.NEUTRAL else MAX_DELETIONS):
+            await verdicts.add(variants := sentence.variants(deletion.places))
+            deletion = sentence.delete(
+                np.stack([verdicts[each] for each in variants]), polarity, share, deletion.places
+            )
+            await verdicts.add([left := sentence.plain_without(deletion.places)])
+            if not self._lingers(sentence, left):
+                break
+        return deletion
+
+    def _against(self, text: str) -> float:
+        """The probability that the text opposes the target."""
+        return float(probabilities(self._verdicts[text])[[each.opposes(self._target) for each in Polarity]].sum())
+
+    def _lingers(self, sentence: Sentence, part: str) -> bool:
+        """Whether this part of the sentence still has its affect."""
+        whole, own = self._verdicts[sentence.source], self._verdicts[part]
+        was = Polarity.of(whole)
+        weaker = was.opposes(self._target) and was.log_odds(own) < RESIDUE_SHARE * was.log_odds(whole)
+        return self._against(part) > MAX_RESIDUE and not weaker
+
+    async def _offer(
+        self, sentence: Sentence, polarity: Polarity, delete_share: float, count: int, sampling: Sampling
+    ) -> Offer | None:
+        with stage("delete"):
+            deletion = await self._delete(sentence, polarity, delete_share)
         remainders = list(dict.fromkeys([deletion.remainder, deletion.lighter]))
         if sampling.temperature:
             remainders = list(itertools.islice(itertools.cycle(remainders), count))
@@ -105,12 +127,10 @@ class SentenceRewriter:
         residues = {text: vetting.residue(sentence.source, text) for text in texts}
         parts = {text: each if len(each := clauses(text)) > 1 else [] for text in texts}
         await verdicts.add(itertools.chain(texts, residues.values(), *parts.values()))
-        against = [polarity for polarity in Polarity if polarity.opposes(target)]
-        left = {text: float(probabilities(verdicts[rest])[against].sum()) for text, rest in residues.items()}
         return {
-            text: float(target.log_odds(verdicts[text])) - RESIDUE_PENALTY * share
-            for text, share in left.items()
+            text: float(target.log_odds(verdicts[text])) - RESIDUE_PENALTY * self._against(rest)
+            for text, rest in residues.items()
             if verdicts.polarity(text) == target
-            and share <= MAX_RESIDUE
-            and not any(verdicts.polarity(part) in against for part in parts[text])
+            and not self._lingers(sentence, rest)
+            and not any(verdicts.polarity(part).opposes(target) for part in parts[text])
         }

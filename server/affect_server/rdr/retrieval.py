@@ -16,6 +16,8 @@ from affect_server.reply import Sampling
 from affect_server.stateless import MAX_BATCH
 from affect_server.telemetry import stage
 
+RIVALS = 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class RetrievalSettings:
@@ -71,9 +73,20 @@ class Retrieval:
         for count in range(self.settings.max_rewrites if query.strategy == "rewrite" else 0):
             for candidate in (await self._clean(ranked, count + 1))[count:]:
                 if rewrite := await self.rewriter.rewrite(candidate.text, query.polarity, query.sampling):
-                    return Answer(rewrite.text, query.polarity, candidate)
-        fitting = [answer.source for answer in await self._as_they_are(ranked) if answer.polarity == query.polarity]
-        return next((Answer(each.text, query.polarity, each) for each in await self._clean(fitting, 1)), best)
+                    return await self._or_stored(Answer(rewrite.text, query.polarity, candidate), ranked, query)
+        return next(iter(await self._fitting(ranked, query.polarity, 1)), best)
+
+    async def _or_stored(self, rewrite: Answer, ranked: Sequence[Candidate], query: Query) -> Answer:
+        """A later reply that has the polarity as it stands, if that now ranks above the rewrite."""
+        rivals = await self._fitting(ranked[: self.settings.recall_count], rewrite.polarity, RIVALS)
+        answers = {each.text: each for each in (rewrite, *rivals)}
+        [winner, *_] = await self.ranking.rank(query.context, query.turns, list(answers), query.ranker)
+        return answers[winner.text]
+
+    async def _fitting(self, ranked: Sequence[Candidate], polarity: Polarity, count: int) -> list[Answer]:
+        """The first so many that have the polarity already."""
+        fitting = [answer.source for answer in await self._as_they_are(ranked) if answer.polarity == polarity]
+        return [Answer(each.text, polarity, each) for each in await self._clean(fitting, count)]
 
     async def _clean(self, candidates: Sequence[Candidate], count: int) -> list[Candidate]:
         """The first so many that the screener passes. Later ones are not screened."""

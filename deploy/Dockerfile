@@ -1,0 +1,23 @@
+# One recipe for every image. EXTRAS chooses the role; the `triton` target goes on NVIDIA's image.
+ARG BASE=python:3.12.11-slim-bookworm
+FROM ${BASE} AS affectserve
+ARG EXTRAS=server
+COPY . /usr/src/affectserve
+# torch's CPU build is enough to export, and is far smaller.
+RUN cd /usr/src/affectserve && python3 -m venv --without-pip /opt/affectserve \
+    && python3 -m pip --python /opt/affectserve/bin/python install --no-cache-dir --constraint requirements.lock \
+        --extra-index-url https://download.pytorch.org/whl/cpu ".[${EXTRAS}]" \
+    && install -d -o 1000 -g 1000 /models /home/affectserve
+ENV PATH=/opt/affectserve/bin:$PATH AFFECTSERVE_REPOSITORY=/models HOME=/home/affectserve USER=affectserve
+WORKDIR /home/affectserve
+USER 1000:1000
+ENTRYPOINT ["affectserve"]
+
+FROM affectserve AS triton
+USER 0
+# Our onnxruntime backend replaces Triton's, whose int8 products overflow on x86 without VNNI.
+RUN cd /opt/tritonserver/backends && rm -rf onnxruntime \
+    && install -D -m 644 /usr/src/affectserve/server/affect_server/backend/model.py decoder/model.py \
+    && install -D -m 644 /usr/src/affectserve/server/affect_server/backend/stand_in.py onnxruntime/model.py
+ENV AFFECTSERVE_BINARY=/opt/tritonserver/bin/tritonserver
+USER 1000:1000
