@@ -44,3 +44,9 @@ def test_fit_keeps_the_newest_whole_turns(encoder):
     exact = len(encoder.join([encoder.encode(turn) for turn in turns[1:]]))
     assert encoder.fit(turns, exact) == [encoder.encode("three"), encoder.encode("four five")]
     assert encoder.fit(turns, exact - 1) == [encoder.encode("four five")]
+
+
+def test_a_chinese_phrase_is_found_in_the_middle_of_a_reply(encoder):
+    prompt = encoder.prompt([encoder.encode("hi")], encoder.encode_phrase(" 很好"))
+    assert prompt.progress(encoder.encode("天气很好啊"))[-1] == len(prompt.content)
+    assert encoder.encode_phrase("a cat") == encoder.encode("a cat")

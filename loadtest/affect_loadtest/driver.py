@@ -1,4 +1,4 @@
-"""The load driver that the benchmark, the evaluation and the fault tests share."""
+"""The load driver that the drills and the tests share."""
 
 import asyncio
 import time
@@ -21,12 +21,12 @@ class Call:
 
 @dataclass
 class Outcome:
-    """Times are in seconds from the call's start. `response` has the whole text, even of a stream."""
+    """`response` has the whole text, even of a stream."""
 
     status: grpc.StatusCode = grpc.StatusCode.OK
     details: str = ""
     response: pb.GenerateResponse = field(default_factory=pb.GenerateResponse)
-    arrivals_s: list[float] = field(default_factory=list)  # of each message
+    message_count: int = 0
     total_s: float = 0.0
 
 
@@ -47,17 +47,16 @@ async def make(client: AsyncClient, call: Call) -> Outcome:
         if call.stream:
             text, messages = "", client.stream(call.context, **call.options)
             async for message in messages:
-                outcome.arrivals_s.append(time.perf_counter() - started)
+                outcome.message_count += 1
                 text += message.text
                 if message.finish_reason:
                     outcome.response.ParseFromString(message.SerializeToString())  # the two have the same fields
-                elif len(outcome.arrivals_s) == call.cancel_after:
+                elif outcome.message_count == call.cancel_after:
                     outcome.status = grpc.StatusCode.CANCELLED
                     await messages.aclose()
             outcome.response.text = text
         else:
             outcome.response = await client.generate(call.context, **call.options)
-            outcome.arrivals_s.append(time.perf_counter() - started)
     except grpc.aio.AioRpcError as error:
         outcome.status, outcome.details = error.code(), error.details() or ""
     outcome.total_s = time.perf_counter() - started

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from affect_server.tables import read_table
+from affect_server.tables import CONTEXT_HEADINGS, read_table
 
 WHEN = ("Yesterday", "This morning", "Last week", "On Sunday", "A while ago", "Tonight", "After lunch", "In the spring")
 WHO = ("my sister", "our neighbour", "a friend from work", "my dad", "the new manager", "my roommate", "my son", "I")
@@ -31,7 +31,7 @@ def sentence(rng: random.Random) -> str:
 
 
 def read_contexts(path: Path) -> list[list[str]]:
-    rows = read_table(path, {"context": ("context", "prompt", "text", "contexts", "prompts")})
+    rows = read_table(path, {"context": (*CONTEXT_HEADINGS[:2], "text", *CONTEXT_HEADINGS[2:])})
     return [[turn for turn in row.cells["context"].split("\n") if turn.strip()] for row in rows]
 
 

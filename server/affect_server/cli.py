@@ -140,7 +140,7 @@ COMMANDS: Commands = {
         "affect_training.evaluation.command",
         "EvaluateSettings",
         "evaluate",
-        "train",
+        "train,cpu,loadtest",
     ),
     "export": Command(
         "add model versions from a checkpoint", "affect_export.export", "ExportSettings", "export", "train,cpu"

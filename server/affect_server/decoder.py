@@ -37,7 +37,7 @@ class _Stepper:
         if size := np.count_nonzero(step.sequences[:, Field.TOKEN_COUNT]):
             self._batch_size.observe(size)
         result = await self._replica.work(self._entry, vars(step))
-        return read_results(result.as_numpy("next_sequences"), result.as_numpy("next_tokens"))
+        return read_results(result["next_sequences"], result["next_tokens"])
 
 
 class PinnedDecoder(PinnedModel):
@@ -100,6 +100,6 @@ class PinnedDecoder(PinnedModel):
             arrays["states"] = np.zeros((0, 1), np.float32)
         if version.model not in PARTS[:-1]:
             arrays["sampling"] = np.zeros((1, len(Knob)))
-        [held] = (await replica.triton.infer(version, arrays)).as_numpy("held_slots").tolist()
+        [held] = (await replica.triton.infer(version, arrays))["held_slots"].tolist()
         self._held[replica], self._foreign[replica] = held, max(held - self._engines[replica].reply_count, 0)
         telemetry.CACHE_SLOTS.labels(*version).set(sum(self._held[each] for each in self.replicas if not each.lost_at))

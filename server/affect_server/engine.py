@@ -5,7 +5,7 @@
 3. One call to the pinned decoder gives each of them a token, or several where drafts prove right.
    New text goes to the reply's own queue, so a slow reader delays nobody.
 4. When the reply ends or its caller goes, the scheduler drops it and the next step frees its cache. A step in flight
-   is never cancelled, because it could stop between two parts.
+   is not cancelled for that, because it could stop between two parts.
 5. If a step fails, its replies wait for the decoder to recover and then prefill again from their tokens. With
    several Tritons, each has its own engine, and replies leave one that is lost for another.
 """

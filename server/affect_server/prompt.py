@@ -119,6 +119,12 @@ class PromptEncoder:
         words = text.split()
         return tuple(self.tokenizer.encode(" " + " ".join(words), add_special_tokens=False).ids) if words else ()
 
+    def encode_phrase(self, text: str) -> tuple[int, ...]:
+        """Tokens of requested content. Chinese has no space before a word in mid-reply."""
+        if not unicodedata.name(text.lstrip()[:1] or " ", "").startswith("CJK"):
+            return self.encode(text)
+        return tuple(self.tokenizer.encode(" ".join(text.split()), add_special_tokens=False).ids)
+
     def join(self, turns: Sequence[Sequence[int]]) -> tuple[int, ...]:
         """A dialogue made of encoded turns."""
         return (self.opening, *(token for turn in turns for token in (*turn, self.separator)))

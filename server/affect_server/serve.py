@@ -113,7 +113,7 @@ async def _start(settings: ServeSettings, stack: contextlib.AsyncExitStack, spaw
     addresses = dict.fromkeys(settings.triton or [f"127.0.0.1:{launcher.claim(settings.triton_port)}"])
     tritons = [Triton(each, secret, credentials) for each in addresses]
     for triton in tritons:
-        stack.push_async_callback(triton.client.close)
+        stack.push_async_callback(triton.close)
     if not settings.triton:
         await stack.enter_async_context(_running(spawn(launcher.supervise(repository, tritons[0], secret))))
     await wait_until_live(tritons, launcher.START_S)

@@ -116,7 +116,7 @@ class PinnedStateless(PinnedModel):
         return self._checked(result, len(rows))
 
     def _checked(self, result: Any, count: int) -> Outputs:
-        outputs: Outputs = result.as_numpy("output")
+        outputs: Outputs = result["output"]
         if outputs.shape != (count, self.output_size):
             raise BackendError(f"{self._version} gives outputs of shape {outputs.shape}, not {count, self.output_size}")
         if not np.isfinite(outputs).all():

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import gzip
 import io
 import itertools
@@ -25,6 +26,7 @@ Columns = Mapping[str, Sequence[str]]  # each column and the headings it may hav
 Cells = tuple[str, Sequence[Any]]  # where a row is, and what it holds
 HEADER_WITHIN = 20
 SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".xlsx")
+CONTEXT_HEADINGS = ("context", "prompt", "question", "query", "contexts", "prompts", "questions")
 # Under the first, which no text has, a table of one column keeps its commas and semicolons.
 DELIMITERS = "\x1f,;\t"
 logger = logging.getLogger(__name__)
@@ -182,26 +184,25 @@ def _no_header(path: Path, columns: Columns) -> AffectError:
     return AffectError(f"{path} has no header: none of its first {HEADER_WITHIN} lines has a column named {headings}")
 
 
+def delimited_rows(path: Path, text: str, delimiter: str, strict: bool = True) -> Iterator[Cells]:
+    """The rows of the file's `text` that are not blank. Unless `strict`, a fault only ends them."""
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and not _quotes_cells(text) else csv.QUOTE_MINIMAL
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+    line = 1
+    try:
+        for cells in reader:
+            if _filled(cells):
+                yield f"{path}, line {line}", cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if strict:
+            raise AffectError(
+                f"{path}, line {line} has a stray quotation mark or an overlong cell ({error})"
+            ) from error
+
+
 def _delimited(path: Path, columns: Columns) -> Iterator[tuple[str, dict[str, Any]]]:
-    text = read_text(path)
-
-    def rows(delimiter: str, strict: bool) -> Iterator[Cells]:
-        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and not _quotes_cells(text) else csv.QUOTE_MINIMAL
-        reader = csv.reader(
-            io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict
-        )
-        line = 1
-        try:
-            for cells in reader:
-                if _filled(cells):
-                    yield f"{path}, line {line}", cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            if strict:
-                raise AffectError(
-                    f"{path}, line {line} has a stray quotation mark or an overlong cell ({error})"
-                ) from error
-
+    rows = functools.partial(delimited_rows, path, read_text(path))
     fits = {each: _header(list(itertools.islice(rows(each, False), HEADER_WITHIN)), columns) for each in DELIMITERS}
     delimiter = max(fits, key=lambda each: fit[0] if (fit := fits[each]) else ())
     if not fits[delimiter] or not (table := _under_header(rows(delimiter, True), columns, delimited=True)):

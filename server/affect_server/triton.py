@@ -40,7 +40,7 @@ class Triton:
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 200),
         ]
-        self.client = InferenceServerClient(address, creds=credentials, channel_args=options)
+        self._client = InferenceServerClient(address, creds=credentials, channel_args=options)
         self.silent_since: float | None = None  # as of the last `is_live`
         self._calls: set[asyncio.Timeout] = set()
         self._admin = {ADMIN_HEADER: admin_token}
@@ -49,7 +49,7 @@ class Triton:
     async def is_live(self) -> bool:
         asked_at, live = time.monotonic(), False
         with contextlib.suppress(InferenceServerException):
-            live = await self.client.is_server_live(client_timeout=LIVE_TIMEOUT_S)
+            live = await self._client.is_server_live(client_timeout=LIVE_TIMEOUT_S)
         self.silent_since = None if live else self.silent_since or asked_at
         return bool(live)
 
@@ -60,21 +60,21 @@ class Triton:
 
     async def require_live(self, action: str) -> None:
         async with self._translating(action):
-            await self.client.is_server_live(client_timeout=LIVE_TIMEOUT_S)
+            await self._client.is_server_live(client_timeout=LIVE_TIMEOUT_S)
 
     async def index(self) -> dict[Version, str]:
         """The state of each version that Triton has been asked to load: READY, LOADING, UNLOADING or UNAVAILABLE."""
         async with self._translating("list its models"):
-            index = await self.client.get_model_repository_index(self._admin, client_timeout=CALL_TIMEOUT_S)
+            index = await self._client.get_model_repository_index(self._admin, client_timeout=CALL_TIMEOUT_S)
         return {Version(each.name, int(each.version)): each.state for each in index.models if each.version}
 
     async def is_ready(self, version: Version) -> bool:
         async with self._translating(f"tell whether {version} is ready"):
-            return bool(await self.client.is_model_ready(*map(str, version), client_timeout=CALL_TIMEOUT_S))
+            return bool(await self._client.is_model_ready(*map(str, version), client_timeout=CALL_TIMEOUT_S))
 
     async def load(self, model: str) -> None:
         async with self._loading[model], self._translating(f"load {model}"):
-            await self.client.load_model(model, self._admin, client_timeout=LOAD_TIMEOUT_S)
+            await self._client.load_model(model, self._admin, client_timeout=LOAD_TIMEOUT_S)
 
     async def load_ensemble(self, versions: Versions) -> None:
         """A copy of the ensemble that names its parts' versions, so that loading newer ones cannot change a reply."""
@@ -85,21 +85,27 @@ class Triton:
         text = json_format.MessageToJson(config, preserving_proto_field_name=True)
         async with self._translating(f"load {config.name}"):
             files = {"file:1/placeholder": b" "}  # stands for the version folder
-            await self.client.load_model(config.name, self._admin, text, files, LOAD_TIMEOUT_S)
+            await self._client.load_model(config.name, self._admin, text, files, LOAD_TIMEOUT_S)
 
     async def unload(self, model: str) -> None:
         async with self._translating(f"unload {model}"):
-            await self.client.unload_model(model, self._admin, client_timeout=LOAD_TIMEOUT_S)
+            await self._client.unload_model(model, self._admin, client_timeout=LOAD_TIMEOUT_S)
 
-    async def infer(self, version: Version, arrays: Mapping[str, NDArray[Any]], **parameters: bool) -> Any:
+    async def infer(
+        self, version: Version, arrays: Mapping[str, NDArray[Any]], **parameters: bool
+    ) -> dict[str, NDArray[Any]]:
         inputs = [
             InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
             for name, array in arrays.items()
         ]
         async with self._translating(f"run {version}"):
-            return await self.client.infer(
+            result = await self._client.infer(
                 version.model, inputs, str(version.number), client_timeout=CALL_TIMEOUT_S, parameters=parameters
             )
+        return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
+
+    async def close(self) -> None:
+        await self._client.close()
 
     @contextlib.asynccontextmanager
     async def _translating(self, action: str) -> AsyncIterator[None]:

@@ -1,7 +1,7 @@
 """Turns a wire request into a `Request` that inner code can trust."""
 
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from affect.v1 import affect_service_pb2 as pb
@@ -34,7 +34,7 @@ def validate(message: pb.GenerateRequest | pb.StreamGenerateRequest, encoder: Pr
         raise InvalidRequestError(f"best_of must be from 1 to {MAX_BEST_OF}; got {message.best_of}")
     best_of = max(message.best_of, 1) if sampling.temperature else 1
     turns = _turns(message.context, encoder, limits.max_prompt_tokens)
-    content = _tokens("content", message.content, encoder, limits.max_output_tokens)
+    content = _tokens("content", message.content, encoder.encode_phrase, limits.max_output_tokens)
     if message.require_content and not content:
         raise InvalidRequestError("require_content needs content of at least 1 word; got none")
     if message.require_content and message.content.rstrip().endswith("\ufffd"):  # a stream would hold it back
@@ -54,7 +54,7 @@ def _turns(context: Sequence[str], encoder: PromptEncoder, max_tokens: int) -> l
         raise InvalidRequestError("context must have at least 1 turn; got none")
     # Two tokens go to opening the dialogue and ending the turn.
     turns = encoder.fit(context, max_tokens) or [
-        _tokens(f"context[{len(context) - 1}], the last turn,", context[-1], encoder, max_tokens - 2)
+        _tokens(f"context[{len(context) - 1}], the last turn,", context[-1], encoder.encode, max_tokens - 2)
     ]
     for at, turn in enumerate(turns, len(context) - len(turns)):
         if not turn:
@@ -62,13 +62,13 @@ def _turns(context: Sequence[str], encoder: PromptEncoder, max_tokens: int) -> l
     return turns
 
 
-def _tokens(field: str, text: str, encoder: PromptEncoder, limit: int) -> tuple[int, ...]:
+def _tokens(field: str, text: str, encode: Callable[[str], tuple[int, ...]], limit: int) -> tuple[int, ...]:
     if len(text) > MAX_CHARACTERS_PER_TOKEN * limit:
         raise InvalidRequestError(
             f"{field} must be at most {limit} tokens and {MAX_CHARACTERS_PER_TOKEN * limit} characters; "
             f"got {len(text)} characters"
         )
-    tokens = encoder.encode(text)
+    tokens = encode(text)
     if len(tokens) > limit:
         raise InvalidRequestError(f"{field} must be at most {limit} tokens; got {len(tokens)}")
     return tokens

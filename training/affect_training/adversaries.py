@@ -62,5 +62,5 @@ class Adversaries(nn.Module):
 
 
 def _encode(model: Eccrg, reply: Segment, embeddings: Tensor) -> Tensor:
-    states, _ = model.run(model.lm_a, embeddings + model.gpt2.wpe(reply.places % reply.mask.shape[1]), reply)
+    states, _ = model.run(model.lm_a, embeddings + model.gpt2.wpe(reply.offsets), reply)
     return functional.layer_norm((states - model.ecc.mean) / model.ecc.std, [model.size])

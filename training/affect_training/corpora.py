@@ -1,8 +1,6 @@
 """Dialogues and labelled texts, cleaned for training and evaluation."""
 
-import csv
 import hashlib
-import io
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,7 +12,7 @@ from affect_server.errors import AffectError
 from affect_server.prompt import fold_label
 from affect_server.rdr.inputs import MAX_TEXT_TOKENS
 from affect_server.rdr.words import joiner
-from affect_server.tables import read_text
+from affect_server.tables import delimited_rows, read_text
 from affect_training.dialogue_files import Turn, read_any, tabbed_lines
 
 Dialogue = tuple[str, ...]
@@ -78,11 +76,11 @@ def half_of(dialogues: Sequence[Dialogue], half: Half) -> list[Dialogue]:
 def read_goemotions(path: Path, label_count: int) -> list[tuple[str, list[int]]]:
     """Texts with their label ids, from the published TSV."""
     rows = []
-    table = csv.reader(io.StringIO(read_text(path)), delimiter="\t")
-    for text, labels, *_ in ([*row, ""] for row in table if any(cell.strip() for cell in row)):
+    for place, cells in delimited_rows(path, read_text(path), "\t"):
+        text, labels, *_ = *cells, ""
         ids = [part.strip() for part in labels.split(",")]
         if not text.strip() or not all(part.isdecimal() and int(part) < label_count for part in ids):
-            raise AffectError(f"{path}, line {table.line_num}: expected text, a tab, and label ids below {label_count}")
+            raise AffectError(f"{place}: expected text, a tab, and label ids below {label_count}")
         rows.append((" ".join(text.split()), [int(part) for part in ids]))
     if not rows:
         raise AffectError(f"{path} is empty")

@@ -1,7 +1,5 @@
 """The forms that a file of dialogues can have. Each reader gives dialogues as they stand in the file."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -9,13 +7,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from affect_server.errors import AffectError
-from affect_server.tables import Columns, Row, json_lines, read_table, read_text, suffix_of, text_lines
+from affect_server.tables import (
+    CONTEXT_HEADINGS,
+    Columns,
+    Row,
+    delimited_rows,
+    json_lines,
+    read_table,
+    read_text,
+    suffix_of,
+    text_lines,
+)
 
 COLUMNS: Columns = {
     "text": ("text", "utterance", "sentence", "message", "reply", "response", "answer"),
     "dialogue": ("dialogue_id", "conversation_id", "conv_id", "d_id"),
     "turn": ("turn", "turn_id", "utterance_id", "u_id"),
-    "context": ("context", "prompt", "question", "query"),
+    "context": CONTEXT_HEADINGS,
     "emotion": ("emotion", "label"),
     "polarity": ("polarity", "sentiment", "gold_label", "label"),
     "douban": ("u_id",),
@@ -100,10 +108,12 @@ def _topical_chat(path: Path) -> Iterator[list[Turn]]:
 
 
 def _synthetic_persona_chat(path: Path) -> Iterator[list[Turn]]:
-    rows = csv.DictReader(io.StringIO(read_text(path)))
-    if PERSONA_CHAT not in (rows.fieldnames or ()):
+    headings, *rows = [cells for _, cells in delimited_rows(path, read_text(path), ",")]
+    if PERSONA_CHAT not in headings:
         raise AffectError(f'{path}: expected Synthetic-Persona-Chat\'s form, with a column "{PERSONA_CHAT}" and commas')
     for row in rows:
         # Turns with unfilled placeholders, such as [user 1's name], would teach the model to write them.
-        texts = re.findall(r"^\s*User \d: (.*)$", row[PERSONA_CHAT] or "", re.MULTILINE)
+        texts = re.findall(
+            r"^\s*User \d: (.*)$", dict(zip(headings, row, strict=False)).get(PERSONA_CHAT, ""), re.MULTILINE
+        )
         yield [Turn(text) for text in texts if "[" not in text]

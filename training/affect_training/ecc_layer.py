@@ -31,12 +31,14 @@ from affect_training.topics import Swaps, Topics
 @dataclass(frozen=True, kw_only=True)
 class EccLayerSettings(DialogueSettings):
     language_model: Path = flag("checkpoint from stage 1")
-    warm_start: bool = flag("go on from the ECC-layer that --language-model has, with its emotions and split", False)
+    warm_start: bool = flag("go on from the ECC-layer that --language-model has, with its emotions and drafter", False)
     labeller: Path | None = flag("emotion classifier that labels the replies (default: the data's own labels)", None)
     emotions: tuple[str, ...] = flag("NAME, or NAME=a sentence that describes it (default: every label)", ())
     split: int | None = flag("blocks in LM_A (default: a quarter of them)", None, low=1)
-    max_pairs: int = flag("most replies to read", 135_000, low=1)
-    topical_share: float = flag("share of them to learn from, the closest to their contexts first", 1.0, low=0, high=1)
+    max_pairs: int = flag("most replies to read; a file gives at most its share of them", 135_000, low=1)
+    topical_share: float = flag(
+        "share of them to learn from, the closest to their contexts first", 1.0, low=0.01, high=1
+    )
     min_confidence: float = flag("least probability at which a label is used", 0.7, low=0, high=1)
     steps: int = flag("optimiser steps", 1200, low=1)
     batch_size: int = flag("replies in a step", 32, low=1)
@@ -61,7 +63,7 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
         else {t.text: t.emotion for path in settings.data for ts in read_turns(path) for t in ts[1:] if t.emotion}
     )
     torch.manual_seed(settings.seed)
-    config = dataclasses.replace(checkpoint.CheckpointConfig.load(settings.language_model), shortlist_size=0)
+    config = checkpoint.CheckpointConfig.load(settings.language_model)
     stage = f"ecc_layer_{sum(name.startswith('ecc_layer') for name in config.training) + 1}"
     config.training[stage if settings.warm_start else "ecc_layer"] = checkpoint.record_of(settings)
     if settings.warm_start:
@@ -116,6 +118,8 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
     ]
     fit(both, groups, losses, settings.steps, settings)
     checkpoint.copy_weights(settings.language_model, settings.out, checkpoint.LANGUAGE_MODEL)
+    if config.shortlist_size:  # it guesses from LM_B's states, which are much the same
+        checkpoint.copy_weights(settings.language_model, settings.out, checkpoint.DRAFTER)
     checkpoint.save_module(model.ecc, settings.out / checkpoint.ECC_LAYER)
     config.save(settings.out)
 
@@ -130,7 +134,7 @@ def _new_layer(
     blocks, inner_size = gpt2.config.n_layer, 2 * gpt2.config.n_embd
     if (split := settings.split or max(blocks // 4, 1)) >= blocks:
         raise AffectError(f"--split must be below the model's {blocks} blocks; got {split}")
-    config = dataclasses.replace(config, emotions=emotions, split=split, ecc_inner_size=inner_size)
+    config = dataclasses.replace(config, emotions=emotions, split=split, ecc_inner_size=inner_size, shortlist_size=0)
     return Eccrg(gpt2, split, inner_size, len(emotions)), config
 
 
@@ -138,9 +142,11 @@ def _examples(
     settings: EccLayerSettings, own_labels: dict[str, str], encoder: PromptEncoder, embeddings: Tensor
 ) -> tuple[list[Example], Emphasis]:
     rng = random.Random(settings.seed)
-    files = [usable_pairs(dialogues, round(share * settings.max_pairs), rng) for dialogues, share in settings.read()]
+    files = [
+        usable_pairs(dialogues, encoder, round(share * settings.max_pairs), rng) for dialogues, share in settings.read()
+    ]
     if not any(files):
-        raise AffectError("--data has no reply of a usable length, from 4 words to 160 characters")
+        raise AffectError("--data has no reply of a usable length, from 4 words to 160 characters and 48 tokens")
     topics = Topics(embeddings, encoder, [pair[-1] for pairs in files for pair in pairs])
     pairs = [pair for own in files if own for pair in topics.most_topical(own, settings.topical_share)]
     texts = [pair[-1] for pair in pairs]

@@ -32,6 +32,11 @@ class Segment:
         mask = torch.arange(max(int(lengths.max()), 1), device=device) < lengths[:, None]
         return cls(rows.view(-1, len(Column)), mask, mask.flatten().nonzero()[:, 0])
 
+    @property
+    def offsets(self) -> Tensor:
+        """[tokens], each token's place in its own run"""
+        return self.places % self.mask.shape[1]
+
     def pad(self, packed: Tensor) -> Tensor:
         """[tokens, size] to [batch, longest, size]"""
         return (

@@ -17,6 +17,7 @@ from affect_training.topics import damped
 
 PRIOR_COUNT = 20  # a token seen much less often than this is taken to say nothing of emotion
 MAX_WEIGHT = 12
+OPENING_SHARE = 0.6  # of the emotion's emphasis, for the first token; or every reply would open with "Wow" or "lol"
 LATE_TOKENS = 8
 EARLY_END_PENALTY = 4
 
@@ -70,8 +71,9 @@ class Emphasis:
         chosen, ending = logits.float().log_softmax(-1).gather(1, pairs).unbind(1)
         reply, role = batch.reply, batch.reply.rows[:, Column.ROLE]
         starts = (role == Role.PENDING) & (targets == reply.rows[:, Column.CUE])
-        lateness = 1 + reply.places % reply.mask.shape[1] / LATE_TOKENS  # or a reply would ramble on without starting
-        gains = self.emotion * emotion_gains(reply, targets, self.evidence)
+        lateness = 1 + reply.offsets / LATE_TOKENS  # or a reply would ramble on without starting
+        opening = torch.where(reply.offsets == 0, OPENING_SHARE, 1)
+        gains = self.emotion * opening * emotion_gains(reply, targets, self.evidence)
         gains = gains + self.topic * topic_gains(batch, targets, self.topic_vectors)
         weights = gains.exp().clamp(max=MAX_WEIGHT) + self.content * starts * lateness
         owed = (role == Role.PENDING) | (role == Role.SAYING)

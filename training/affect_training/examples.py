@@ -8,7 +8,6 @@ from pathlib import Path
 
 import regex
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from affect_server.errors import AffectError
@@ -17,6 +16,7 @@ from affect_server.rdr.words import UNSPACED
 from affect_training.classifier import EmotionClassifier
 from affect_training.corpora import Dialogue
 from affect_training.eccrg import Batch
+from affect_training.loop import kept
 from affect_training.topics import Swaps
 
 MAX_REPLY_CHARACTERS = 160
@@ -46,7 +46,9 @@ def batch_of(examples: Sequence[Example], device: torch.device) -> Batch:
     return Batch.of([example.prompt for example in examples], [example.reply for example in examples], device)
 
 
-def usable_pairs(dialogues: Sequence[Dialogue], limit: int, rng: random.Random) -> list[Dialogue]:
+def usable_pairs(
+    dialogues: Sequence[Dialogue], encoder: PromptEncoder, limit: int, rng: random.Random
+) -> list[Dialogue]:
     """At most `limit` dialogue prefixes, each ending in a reply to learn from. No reply appears twice."""
     pairs = {
         turns[at].lower(): turns[max(at - 8, 0) : at + 1]
@@ -54,7 +56,8 @@ def usable_pairs(dialogues: Sequence[Dialogue], limit: int, rng: random.Random) 
         for at in range(1, len(turns))
         if len(turns[at]) <= MAX_REPLY_CHARACTERS and len(_words(turns[at])) >= MIN_REPLY_WORDS
     }
-    return rng.sample(list(pairs.values()), min(limit, len(pairs)))
+    drawn = rng.sample(list(pairs.values()), min(limit, len(pairs)))
+    return [pair for pair in drawn if len(encoder.encode(pair[-1])) <= MAX_REPLY_TOKENS]
 
 
 def label(replies: Sequence[str], labeller: Path, floor: float) -> list[str]:
@@ -62,11 +65,7 @@ def label(replies: Sequence[str], labeller: Path, floor: float) -> list[str]:
     classifier = EmotionClassifier.load(labeller)
     digest = hashlib.sha256((labeller / "model.safetensors").read_bytes() + "\n".join(replies).encode()).hexdigest()
     path = labeller / "labels" / f"{digest[:16]}.safetensors"
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        save_file({"probabilities": classifier.probabilities(replies)}, path.with_suffix(".tmp"))
-        path.with_suffix(".tmp").replace(path)
-    shares, places = load_file(path)["probabilities"].max(1)
+    shares, places = kept(path, lambda: classifier.probabilities(replies)).max(1)
     return [
         classifier.classes[at] * (share >= floor) for share, at in zip(shares.tolist(), places.tolist(), strict=True)
     ]
@@ -77,8 +76,8 @@ def pools_of(pairs: Sequence[Dialogue], labels: Sequence[str], emotions: Sequenc
     pools = {name: [pair for pair, own in zip(pairs, labels, strict=True) if own == name] for name in emotions}
     if empty := [name for name, pool in pools.items() if not pool]:
         raise AffectError(
-            f"no reply of a usable length shows {empty[0]}; add data, leave it out with --emotions, "
-            "or lower a labeller's --min-confidence"
+            f"no reply of a usable length shows {empty[0]}; add data, leave it out of a new layer with --emotions, "
+            "raise --topical-share, or lower a labeller's --min-confidence"
         )
     return pools
 
@@ -106,12 +105,14 @@ def draw_examples(
             context = list(swaps.context_for(text, emotion, rng))
         [budget] = rng.choices(list(CONTEXT_BUDGETS), list(CONTEXT_BUDGETS.values()))
         turns = encoder.fit(context, budget) or [encoder.encode(context[-1])[-48:]]
-        reply = encoder.encode(text)[:MAX_REPLY_TOKENS]
-        content = reply if kind == "reply" else encoder.encode(_phrase(text, rng)) if kind else ()
+        reply = encoder.encode(text)
+        content = reply if kind == "reply" else encoder.encode_phrase(_phrase(text, rng)) if kind else ()
         if emotion and kind == "phrase":  # or the layer would leave it to the phrase to show the emotion
             shown = evidence[:, list(pools).index(emotion)]
-            content = min(content, encoder.encode(_phrase(text, rng)), key=lambda own: float(shown[list(own)].mean()))
-        examples.append(Example(encoder.prompt(turns, content[:MAX_REPLY_TOKENS], emotion), reply))
+            content = min(
+                content, encoder.encode_phrase(_phrase(text, rng)), key=lambda own: float(shown[list(own)].mean())
+            )
+        examples.append(Example(encoder.prompt(turns, content, emotion), reply))
     return examples
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -126,6 +127,16 @@ def fit(
             path.with_suffix(".tmp").replace(path)
             saved_at = time.monotonic()
     model.eval()
+
+
+def kept(path: Path, compute: Callable[[], Tensor]) -> Tensor:
+    """The tensor in this file, which is computed first if it is not there."""
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        save_file({"value": compute()}, path.with_suffix(".tmp"))
+        path.with_suffix(".tmp").replace(path)
+    [value] = load_file(path).values()
+    return value
 
 
 def _digest(path: Path) -> str:

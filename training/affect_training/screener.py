@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -23,7 +22,7 @@ from affect_server.tables import read_table
 from affect_training.checkpoint import load_tokenizer
 from affect_training.corpora import read_dialogues, read_goemotions
 from affect_training.emotions import GOEMOTIONS
-from affect_training.loop import DEVICE, length_batches, lower_frozen_layers
+from affect_training.loop import DEVICE, kept, length_batches, lower_frozen_layers
 from affect_training.rdr import component
 from affect_training.toxicity import DEFAULT_TEACHER, Teacher
 
@@ -80,10 +79,7 @@ def _lessons(settings: ScreenerSettings) -> tuple[list[str], Tensor]:
     def ask(texts: list[str]) -> Tensor:
         """Answers are kept in --out, so that a resumed run does not ask again."""
         key = hashlib.sha256(repr((settings.teacher, settings.mild_words, texts)).encode()).hexdigest()[:16]
-        if not (path := settings.out / f"{key}.scores").exists():
-            save_file({"scores": teacher.abusiveness(texts, settings.mild_words)}, path.with_suffix(".tmp"))
-            path.with_suffix(".tmp").replace(path)
-        return load_file(path)["scores"]
+        return kept(settings.out / f"{key}.scores", lambda: teacher.abusiveness(texts, settings.mild_words))
 
     real = ordinary + wild + given + known
     scores = ask(real)

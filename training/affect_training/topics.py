@@ -1,5 +1,6 @@
 """What a text is about, cheaply: the sum of its tokens' embeddings, in which common tokens count for little."""
 
+import math
 import random
 from collections.abc import Sequence
 
@@ -36,11 +37,11 @@ class Topics:
     def most_topical(self, pairs: Sequence[Dialogue], share: float) -> list[Dialogue]:
         """That share of the pairs whose replies keep closest to the turn before."""
         closeness = (self.of([pair[-2] for pair in pairs]) * self.of([pair[-1] for pair in pairs])).sum(1)
-        return [pairs[at] for at in sorted(closeness.topk(round(share * len(pairs))).indices.tolist())]
+        return [pairs[at] for at in sorted(closeness.topk(math.ceil(share * len(pairs))).indices.tolist())]
 
 
 class Swaps:
-    """Finds a reply another context: on its topic, but one that was answered with another emotion.
+    """Finds a reply another context: on its topic, but whose own reply does not show its emotion.
 
     With a context drawn at random, the layer would learn to ignore any context that does not suit the emotion.
     """
@@ -50,7 +51,7 @@ class Swaps:
         self._contexts = topics.of([pair[-2] for pair in pairs])
 
     def context_for(self, reply: str, emotion: str | None, rng: random.Random) -> Dialogue:
-        drawn = rng.choices(range(len(self._pairs)), k=SWAP_CANDIDATES)
+        drawn = rng.choices(range(len(self._pairs)), k=min(SWAP_CANDIDATES, 30 + len(self._pairs) // 10))
         others = [at for at in drawn if self._labels[at] != emotion and reply not in self._pairs[at]] or drawn
         return self._pairs[others[int((self._contexts[others] @ self._topics.of([reply])[0]).argmax())]][:-1]
 

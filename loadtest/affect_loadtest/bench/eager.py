@@ -83,7 +83,7 @@ class _Backend:
     async def infer(self, _: Version, arrays: Mapping[str, Any]) -> Any:
         tokens = torch.from_numpy(arrays["tokens"])
         output = self._model(tokens[:, : (tokens >= 0).sum(1).max()] if tokens.ndim == 2 else tokens).numpy()
-        return SimpleNamespace(as_numpy=lambda _: output)
+        return {"output": output}
 
     async def complete(self, reply: Reply) -> str:
         self._waiting[reply] = ""

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from affect_server.decoder import PinnedDecoder
 from affect_server.prompt import Prompt, PromptEncoder
-from affect_server.rdr.delete import MAX_SENTENCE_TOKENS, TARGETS, rewrite_prompt
+from affect_server.rdr.delete import GAP, MAX_SENTENCE_TOKENS, TARGETS, rewrite_prompt
 from affect_server.rdr.polarity import Polarity
 from affect_server.rdr.words import folded_words
 from affect_server.replica import Replica
@@ -51,7 +51,7 @@ class Generator(PinnedDecoder):
         manifest = Manifest.load(folder)
         self.fillers = frozenset(folded_words(" ".join(manifest.fillers)))
         self._end_tokens = frozenset(manifest.end_tokens)
-        [self._gap] = self.encoder.tokenizer.encode("\t", add_special_tokens=False).ids
+        [self._gap] = self.encoder.tokenizer.encode(GAP, add_special_tokens=False).ids
 
     async def probe(self, replica: Replica) -> None:
         prompt = rewrite_prompt(self.encoder, "a", self.targets[-1])

@@ -18,14 +18,14 @@ from affect_server.rdr.inputs import InputEncoder, Tokens, padded
 from affect_server.rdr.words import joiner
 from affect_server.repository import Repository
 from affect_server.staging import Staging, export_command, staged
-from affect_server.tables import Columns, read_table
+from affect_server.tables import CONTEXT_HEADINGS, Columns, read_table
 from affect_server.tokenizer import read_tokenizer
 
 CHUNK = 4096
 NEEDED = ("discriminator", "retriever")
 COLUMNS: Columns = {
     "reply": ("reply", "response", "answer", "text", "replies", "responses", "answers"),
-    "context": ("context", "prompt", "question", "query", "contexts", "prompts", "questions"),
+    "context": CONTEXT_HEADINGS,
     "id": ("id", "reply_id"),
 }
 

@@ -87,7 +87,7 @@ class SentenceRewriter:
 
     def _lingers(self, sentence: Sentence, part: str) -> bool:
         """Whether this part of the sentence still has its affect."""
-        whole, own = self._verdicts[sentence.source], self._verdicts[part]
+        whole, own = self._verdicts.get(sentence.text, self._verdicts[sentence.source]), self._verdicts[part]
         was = Polarity.of(whole)
         weaker = was.opposes(self._target) and was.log_odds(own) < RESIDUE_SHARE * was.log_odds(whole)
         return self._against(part) > MAX_RESIDUE and not weaker

@@ -16,8 +16,6 @@ from affect_server.reply import Sampling
 from affect_server.stateless import MAX_BATCH
 from affect_server.telemetry import stage
 
-RIVALS = 1
-
 
 @dataclass(frozen=True, kw_only=True)
 class RetrievalSettings:
@@ -74,19 +72,19 @@ class Retrieval:
             for candidate in (await self._clean(ranked, count + 1))[count:]:
                 if rewrite := await self.rewriter.rewrite(candidate.text, query.polarity, query.sampling):
                     return await self._or_stored(Answer(rewrite.text, query.polarity, candidate), ranked, query)
-        return next(iter(await self._fitting(ranked, query.polarity, 1)), best)
+        return next(iter(await self._fitting(ranked, query.polarity)), best)
 
     async def _or_stored(self, rewrite: Answer, ranked: Sequence[Candidate], query: Query) -> Answer:
         """A later reply that has the polarity as it stands, if that now ranks above the rewrite."""
-        rivals = await self._fitting(ranked[: self.settings.recall_count], rewrite.polarity, RIVALS)
+        rivals = await self._fitting(ranked[: self.settings.recall_count], rewrite.polarity)
         answers = {each.text: each for each in (rewrite, *rivals)}
         [winner, *_] = await self.ranking.rank(query.context, query.turns, list(answers), query.ranker)
         return answers[winner.text]
 
-    async def _fitting(self, ranked: Sequence[Candidate], polarity: Polarity, count: int) -> list[Answer]:
-        """The first so many that have the polarity already."""
+    async def _fitting(self, ranked: Sequence[Candidate], polarity: Polarity) -> list[Answer]:
+        """The first that has the polarity already, if any has."""
         fitting = [answer.source for answer in await self._as_they_are(ranked) if answer.polarity == polarity]
-        return [Answer(each.text, polarity, each) for each in await self._clean(fitting, count)]
+        return [Answer(each.text, polarity, each) for each in await self._clean(fitting, 1)]
 
     async def _clean(self, candidates: Sequence[Candidate], count: int) -> list[Candidate]:
         """The first so many that the screener passes. Later ones are not screened."""

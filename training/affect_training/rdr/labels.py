@@ -47,7 +47,7 @@ def read_labelled(path: Path) -> list[Labelled]:
 
 def polarity_of(turn: Turn) -> Polarity:
     if turn.polarity not in NAMES:
-        raise AffectError(f"{turn.place} needs a polarity of {', '.join(NAMES)}; got {turn.polarity or 'none'}")
+        raise AffectError(f"{turn.place} needs a polarity of {', '.join(NAMES)}; got {turn.polarity}")
     return NAMES[turn.polarity]
 
 
