@@ -109,7 +109,7 @@ def test_topics_favour_replies_and_tokens_that_take_up_the_context(encoder):
     pairs = [("My dog ran off.", "Is the dog back?"), ("My dog ran off.", "Is it back?"), ("I burnt a cake.", "Oh.")]
     embeddings = torch.randn(encoder.tokenizer.get_vocab_size(), 512, generator=torch.Generator().manual_seed(0))
     topics = Topics(embeddings, encoder, ["My. Is the it back? I a. Oh."] * 300)
-    assert topics.most_topical(pairs, 0.34) == pairs[:1]
+    assert topics.most_topical(pairs, 0.3) == pairs[:1]
     swaps = Swaps(topics, pairs, ["joy", "neutral", "neutral"])
     assert swaps.context_for("What a cake!", "joy", random.Random(0)) == ("I burnt a cake.",)
     assert swaps.context_for("What a cake!", "neutral", random.Random(0)) == ("My dog ran off.",)
@@ -121,6 +121,19 @@ def test_topics_favour_replies_and_tokens_that_take_up_the_context(encoder):
 
     assert gain("the dog") > gain("the cake") + 0.15
     assert gain("the dog dog") < 1.4 * gain("the dog")
+
+
+def test_saying_a_word_of_weight_again_is_penalised_unless_the_true_reply_does():
+    vectors, dog, the = torch.eye(20), 1, 2
+    vectors[the] *= 0.1
+    reply, targets = Batch.of([Prompt((0, 0))], [(dog, the, dog)], CPU).reply, torch.tensor([dog, the, dog, 0])
+
+    def chances(token):
+        sure = (50 * torch.eye(20)[[token] * 4]).log_softmax(1)
+        return (emphasis.repeat_chances(reply, sure, targets, vectors) > 0.5).tolist()
+
+    assert chances(dog) == [False, True, False, True]
+    assert chances(the) == [False] * 4
 
 
 def test_a_warm_start_goes_on_from_the_layer_that_a_checkpoint_has(inputs, checkpoint, labeller, tmp_path):

@@ -44,11 +44,11 @@ class EccLayerSettings(DialogueSettings):
     batch_size: int = flag("replies in a step", 32, low=1)
     learning_rate: float = flag("peak learning rate of the matrices; embeddings get 20 times as much", 3e-4, low=0)
     swapped_share: float = flag("share of conditioned replies that get another's context", 0.15, low=0, high=1)
-    emotion_emphasis: float = flag("how much more the tokens that show the emotion count; 0 is no more", 1.0, low=0)
+    emotion_emphasis: float = flag("how much more the tokens that show the emotion count; 0 is no more", 1.7, low=0)
     content_emphasis: float = flag(
         "how many times more it counts to start the content, and not to end before", 4.0, low=0
     )
-    topic_emphasis: float = flag("how much more the tokens count that take up the context's topic", 6.0, low=0)
+    topic_emphasis: float = flag("how much more the tokens count that take up the context's topic", 5.0, low=0)
     autoregressive_weight: float = flag("weight of the loss on replies with no condition", 1.0, low=0)
     reconstruction_weight: float = flag("weight of the loss on replies with content", 1.0, low=0)
     emotion_weight: float = flag("weight of the loss on replies with an emotion", 1.0, low=0)

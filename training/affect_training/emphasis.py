@@ -20,6 +20,10 @@ MAX_WEIGHT = 12
 OPENING_SHARE = 0.6  # of the emotion's emphasis, for the first token; or every reply would open with "Wow" or "lol"
 LATE_TOKENS = 8
 EARLY_END_PENALTY = 4
+# A layer that favours the context's words goes on favouring them once they are said, and answers "hello hello hello".
+REPEAT_PENALTY = 2  # times the topic's emphasis
+LEADERS = 16  # likeliest tokens that are checked for that
+RELATED = 0.2  # the overlap of two words that are only on one topic
 
 
 def emotion_evidence(replies_by_emotion: Sequence[Sequence[Sequence[int]]], vocabulary_size: int) -> Tensor:
@@ -56,6 +60,14 @@ def topic_gains(batch: Batch, targets: Tensor, vectors: Tensor) -> Tensor:
     return batch.reply.pack(cosines.diff(dim=1, prepend=torch.zeros_like(cosines[:, :1])))[:, 0]
 
 
+def repeat_chances(reply: Segment, log_probabilities: Tensor, targets: Tensor, vectors: Tensor) -> Tensor:
+    """The chance of wrongly saying again a word of weight that the reply has said, in any casing."""
+    said = reply.pack(reply.pad(vectors[targets]).cumsum(1)) - vectors[targets]
+    chances, leaders = log_probabilities.topk(LEADERS)
+    overlaps = ((vectors[leaders] * said[:, None]).sum(-1) - RELATED).clamp(0, 1)
+    return (chances.exp() * overlaps * (leaders != targets[:, None])).sum(1)
+
+
 @dataclass(frozen=True)
 class Emphasis:
     evidence: Tensor
@@ -66,9 +78,10 @@ class Emphasis:
     end_token: int
 
     def token_losses(self, batch: Batch, logits: Tensor, targets: Tensor) -> Tensor:
-        """Each target's weighted surprisal, plus a penalty for any chance of ending while content is owed."""
+        """Each target's weighted surprisal, plus penalties for the chances of repeating and of ending too soon."""
         pairs = torch.stack([targets, torch.full_like(targets, self.end_token)], 1)
-        chosen, ending = logits.float().log_softmax(-1).gather(1, pairs).unbind(1)
+        log_probabilities = logits.float().log_softmax(-1)
+        chosen, ending = log_probabilities.gather(1, pairs).unbind(1)
         reply, role = batch.reply, batch.reply.rows[:, Column.ROLE]
         starts = (role == Role.PENDING) & (targets == reply.rows[:, Column.CUE])
         lateness = 1 + reply.offsets / LATE_TOKENS  # or a reply would ramble on without starting
@@ -77,4 +90,6 @@ class Emphasis:
         gains = gains + self.topic * topic_gains(batch, targets, self.topic_vectors)
         weights = gains.exp().clamp(max=MAX_WEIGHT) + self.content * starts * lateness
         owed = (role == Role.PENDING) | (role == Role.SAYING)
-        return -weights * chosen + EARLY_END_PENALTY * self.content * owed * ending.exp()
+        repeats = repeat_chances(reply, log_probabilities, targets, self.topic_vectors)
+        penalties = EARLY_END_PENALTY * self.content * owed * ending.exp() + REPEAT_PENALTY * self.topic * repeats
+        return penalties - weights * chosen
