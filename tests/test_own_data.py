@@ -26,7 +26,7 @@ WORDS = {0: ["漂亮", "完美"], 1: ["那里", "这里"], 2: ["糟糕", "无聊
 
 def test_a_teams_own_emotions_are_trained_and_served(inputs, tmp_path, capsys):
     rows = (
-        f"{number},{turn},\n{number},{word} {word} {word} it is {number},{mood}\n"
+        f"{number},{turn},\n{number},{word} so it is {number},{mood}\n"
         for number, (turn, (mood, word)) in enumerate(itertools.product(map("hi {}".format, range(30)), MOODS.items()))
     )
     (tmp_path / "chats.csv").write_text("Conversation ID,Text,Emotion\n" + "".join(rows))
