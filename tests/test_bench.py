@@ -14,6 +14,7 @@ from affect_loadtest.bench.eager import EagerFlow
 from affect_loadtest.bench.jobs import OURS, Job, Play, Service
 from affect_loadtest.bench.peers import Continuous
 from affect_loadtest.bench.results import Results
+from affect_loadtest.rates import LEAST_RATE
 from affect_server.client import AsyncClient
 from affect_server.errors import AffectError
 from tiny_rdr import WORDS
@@ -87,7 +88,7 @@ def test_arrivals_have_their_rate_sizes_and_randomness(encoder):
 async def test_the_search_finds_the_highest_rate(encoder, capacity):
     system = Paper(lambda play: 1.0 if len(play.jobs) / 8 <= capacity else math.inf)
     found = generation.highest_rate((await generation.search_rates({OURS: system}, encoder, 0, 8))[OURS])
-    assert found == 0 if capacity < generation.LEAST_RATE else 0.8 * capacity < found <= capacity
+    assert found == 0 if capacity < LEAST_RATE else 0.8 * capacity < found <= capacity
 
 
 async def test_all_get_the_same_new_prompts_and_a_far_slower_peer_runs_once(encoder):

@@ -11,6 +11,7 @@ FORMS = {
     "a.jsonl": '{"utterances": ["Hi,  you", " ", "Café?"]}\n\n{"utterances": ["alone"]}\n',
     "a.json": '{"t1": {"content": [{"message": "Hi, you"}, {"message": "Café?"}]}}',
     "a.csv": 'x,Best Generated Conversation\n1,"User 1: Hi, you\nUser 2: I am [name]\nUser 2: Café?"\n',
+    "b.csv": 'x;best generated conversation\n1;"User 1: Hi, you\nUser 2: Café?"\n',
     "turns.csv": "Text;Turn;Dialogue ID\nCafé?;10;x\nalone;1;y\nHi, you;9;x\n",
     "pairs.tsv": "prompt\treply\nHi, you\tCafé?\n",
     "rows.jsonl": '{"context": ["Hi, you"], "reply": "Café?"}\n',

@@ -35,6 +35,26 @@ def test_a_version_stores_ids_polarities_and_their_classifier(repository, tmp_pa
     assert [each.polarity for each in bank.Bank(folder).search(anywhere, 10, "a newer one")] == [None, None]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("chats.jsonl", '{"utterances": ["Hi", " ", "Hello", "Well?"]}\n{"utterances": ["Bye"]}\n'),
+        ("chats.txt", "Hi\tHello\nHi\tHello\tWell?\nBye\n"),
+        ("douban.txt", "1\tHi\tHello\tWell?\n0\tHi\tHello\tWrong\n1\tBye\n"),
+    ],
+)
+def test_dialogues_give_their_replies_with_contexts(tmp_path, name, text):
+    (path := tmp_path / name).write_text(text)
+    entries, _ = indexing.read_replies(path)
+    assert [(each.context, each.text) for each in entries] == [("Hi", "Hello"), ("Hi\nHello", "Well?"), ("", "Bye")]
+    assert all(place.startswith(f"{path}, line ") for place in entries.values())
+
+
+def test_a_stray_tab_stays_in_its_reply(tmp_path):
+    (path := tmp_path / "replies.txt").write_text("Yes,\tI do.\nNo.\n")
+    assert [each.text for each in indexing.read_replies(path)[0]] == ["Yes,\tI do.", "No."]
+
+
 def test_a_failed_run_leaves_the_old_index_whole(repository, tmp_path, capsys, monkeypatch):
     before, path = files(repository / "retriever"), tmp_path / "replies.txt"
     path.write_text("fine\n" + "long " * 300)

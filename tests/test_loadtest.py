@@ -16,8 +16,8 @@ import trustme
 
 from affect.v1 import affect_service_pb2 as pb
 from affect.v1 import affect_service_pb2_grpc as pb_grpc
-from affect_loadtest.loadtest import highest_passing
 from affect_loadtest.local import local_service
+from affect_loadtest.rates import highest_passing, next_rate
 from affect_loadtest.scenario import Rpc
 from affect_server.cli import main
 from affect_server.repository import Repository
@@ -127,7 +127,10 @@ def test_the_callers_own_prompts_are_used(known, tmp_path):
 
 @pytest.mark.parametrize(("start", "limit"), [(2, 37), (100, 3), (2, 2)])
 def test_a_sweep_closes_in_on_the_limit(start, limit):
-    assert limit / 1.1 <= highest_passing(lambda rate: rate <= limit, start) <= limit
+    passed = {}
+    while rate := next_rate(passed, start):
+        passed[rate] = rate <= limit
+    assert limit / 1.1 <= highest_passing(passed) <= limit
 
 
 def test_a_sweep_that_never_passes_reports_each_rate_and_fails(known, tmp_path):

@@ -17,6 +17,7 @@ from affect_server.rdr.polarity import Polarity
 from affect_server.rdr.retrieval import Query, Retrieval, RetrievalSettings
 from affect_server.rdr.rewriter import Rewrite
 from affect_server.rdr.words import words
+from checks import eventually, frozen
 from tiny_rdr import REWRITES, THINGS, WORDS, ask_about
 
 SOUP = ask_about("soup")
@@ -159,14 +160,12 @@ def test_bad_input_names_its_field(client, call, cause):
 
 async def test_overload_is_refused_and_cancelled_calls_free_their_places(settled):
     with local_service(settled, "--flows=retrieve", "--max-retrieval-calls=4") as service:
-        text = "The soup was awful. " * 20
-        async with AsyncClient(service.address, timeout_s=0.05, retry=False) as hasty:
-            outcomes = await asyncio.gather(
-                *(hasty.rewrite(text, "positive") for _ in range(30)), return_exceptions=True
-            )
-        codes = {outcome.code() for outcome in outcomes if isinstance(outcome, grpc.RpcError)}
-        assert codes == {grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.DEADLINE_EXCEEDED}
-        await asyncio.sleep(0.5)
+        async with AsyncClient(service.address, timeout_s=2, retry=False) as hasty:
+            with frozen(service, "affective_generator"):
+                calls = [hasty.rewrite("The soup was awful.", "positive") for _ in range(30)]
+                codes = [error.code().name for error in await asyncio.gather(*calls, return_exceptions=True)]
+                await asyncio.to_thread(eventually, lambda: not service.metric("calls_under_way"))
+        assert sorted(codes) == ["DEADLINE_EXCEEDED"] * 4 + ["RESOURCE_EXHAUSTED"] * 26
         async with AsyncClient(service.address) as client:
             responses = await asyncio.gather(*(client.rewrite("The soup was awful.", "positive") for _ in range(4)))
         assert all(response.satisfied for response in responses)

@@ -13,7 +13,7 @@ from affect_export.layers import Precision
 from affect_server.backend.part import Part, PartSettings
 from affect_server.errors import AffectError
 from affect_server.step import Field
-from affect_training.examples import Example
+from affect_training.examples import Example, targets_of
 
 LIMITS = {
     "fp32": {"max_log_probability_error": 1e-3},
@@ -47,11 +47,10 @@ def check_parity(
         batch = ordered[start : start + BATCH_SIZE]
         expected = model(batch).log_softmax(-1)
         actual = _cached_logits(parts, batch).log_softmax(-1)
-        targets = torch.tensor([token for example in batch for token in (*example.reply, separator)])
         gap = expected - actual
         errors.append(gap.abs().amax(1))
         divergences.append((expected.exp() * gap).sum(1))
-        changes.append(gap.gather(1, targets[:, None]))
+        changes.append(gap.gather(1, targets_of(batch, separator)[:, None]))
     figures = {
         "max_log_probability_error": torch.cat(errors).max().item(),
         "kl": torch.cat(divergences).mean().item(),

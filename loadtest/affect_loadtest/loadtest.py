@@ -3,14 +3,13 @@
 import contextlib
 import dataclasses
 import json
-import math
 import subprocess
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from affect_loadtest.local import local_service
+from affect_loadtest.rates import highest_passing, next_rate
 from affect_loadtest.report import Run, write_report
 from affect_loadtest.scenario import Rpc, Scenario
 from affect_server.access import Access
@@ -19,8 +18,6 @@ from affect_server.flags import as_variables, environment_without_flags, flag
 from affect_server.repository import Repository
 
 LOCUSTFILE = Path(__file__).parent / "swarm" / "locustfile.py"
-MAX_DOUBLINGS = 10
-CLOSE_ENOUGH = 1.1  # a sweep ends when the lowest rate that failed is within this factor of the highest that passed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,27 +47,16 @@ def loadtest(settings: LoadtestSettings) -> None:
             return not run.missed
 
         if settings.sweep:
-            best = highest_passing(passes, settings.rate or 2)
+            passed: dict[float, bool] = {}
+            while rate := next_rate(passed, settings.rate or 2):
+                passed[rate] = passes(rate)
+            best = highest_passing(passed)
             print(f"the highest rate that met the objectives: {best:g} calls a second" if best else "no rate met them")
         else:
             best = passes(settings.rate)
     print(f"the report is {settings.out / 'report.html'}")
     if not best:
         raise AffectError("the objectives were missed")
-
-
-def highest_passing(passes: Callable[[float], bool], rate: float) -> float:
-    """Double or halve until one rate has passed and one has failed, then close in. 0 if none passes."""
-    low, high = 0.0, math.inf
-    for _ in range(MAX_DOUBLINGS):
-        low, high = (rate, high) if passes(rate) else (low, rate)
-        if (low and high < math.inf) or high < 0.5:
-            break
-        rate = 2 * low if low else high / 2
-    while low and CLOSE_ENOUGH * low < high < math.inf:
-        rate = float(f"{math.sqrt(low * high):.3g}")
-        low, high = (rate, high) if passes(rate) else (low, rate)
-    return low
 
 
 def _run(settings: LoadtestSettings, server: str, rate: float | None) -> Run:

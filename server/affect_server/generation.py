@@ -40,8 +40,11 @@ class Generation(PinnedDecoder):
         samplings = map(request.sampling.sibling, range(request.best_of))
         replies = [self.start(replace(request, sampling=sampling)) for sampling in samplings]
         written = dict(zip(await together(map(self.complete, replies)), replies, strict=True))
-        merits = dict(zip(written, await together(map(self._merit, written.values())), strict=True))
-        return [(written[text], text) for text in sorted(merits, key=merits.__getitem__, reverse=True)]
+        texts = list(written)
+        if len(texts) > 1:
+            merits = dict(zip(texts, await together(map(self._merit, written.values())), strict=True))
+            texts.sort(key=merits.__getitem__, reverse=True)
+        return [(written[text], text) for text in texts]
 
     async def _merit(self, reply: Reply) -> tuple[bool, bool, float]:
         """It has the content; it came to an end; and how much likelier the emotion and the context each make it."""

@@ -10,7 +10,7 @@ from affect_server.replica import Replica
 from affect_server.repository import Repository
 from affect_server.routing import Version, Versions, label, members
 from affect_server.tasks import to_the_end, together
-from affect_server.triton import Triton
+from affect_server.triton import Triton, worth_asking
 
 
 class PinnedModel(abc.ABC):
@@ -57,7 +57,8 @@ class PinnedModel(abc.ABC):
 
     async def _on_each(self, action: Callable[[Replica], Awaitable[None]]) -> None:
         """It must succeed in one Triton. The others count as lost until they catch up."""
-        replicas = [each for each in self.replicas if not each.triton.silent_since] or self.replicas
+        asked = worth_asking([each.triton for each in self.replicas])
+        replicas = [each for each in self.replicas if each.triton in asked]
         outcomes = dict(
             zip(replicas, await asyncio.gather(*map(action, replicas), return_exceptions=True), strict=True)
         )

@@ -20,12 +20,22 @@ MIN_KEY_CHARACTERS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class ListenSettings:
-    port: int = flag("gRPC port; 0 picks a free one", 50051, low=0, high=65535)
-    host: str = flag("IP address to listen on", "127.0.0.1")
+class TlsSettings:
     tls_cert: Path | None = flag("PEM certificate chain; turns TLS on", None)
     tls_key: Path | None = flag("its private key", None)
     client_ca: Path | None = flag("PEM authority that must have signed each client's certificate", None)
+
+    def pems(self) -> list[bytes | None]:
+        """As `read_pems`."""
+        if self.client_ca and not self.tls_cert:
+            raise AffectError("--client-ca needs --tls-cert and --tls-key")
+        return read_pems(self.client_ca, self.tls_cert, self.tls_key)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenSettings(TlsSettings):
+    port: int = flag("gRPC port; 0 picks a free one", 50051, low=0, high=65535)
+    host: str = flag("IP address to listen on", "127.0.0.1")
     api_key_file: Path | None = flag("keys that may call, one a line; AFFECTSERVE_API_KEYS can list them too", None)
     max_connection_age_s: int | None = flag(
         "ask a client to connect anew after this long, to find new servers", None, low=1, high=86400
@@ -69,8 +79,6 @@ def checked_host(settings: ListenSettings, has_keys: bool) -> str:
         host = ipaddress.ip_address("127.0.0.1" if settings.host == "localhost" else settings.host)
     except ValueError as error:
         raise AffectError(f"--host must be an IP address; got {settings.host}") from error
-    if settings.client_ca and not settings.tls_cert:
-        raise AffectError("--client-ca needs --tls-cert and --tls-key")
     if not host.is_loopback and not (has_keys or settings.client_ca or settings.allow_unauthenticated):
         raise AffectError(
             f"--host {host} would let anyone who can reach it call the service; "
@@ -88,7 +96,7 @@ def bind(
     settings: ListenSettings, host: str, interceptors: Sequence[grpc.aio.ServerInterceptor]
 ) -> tuple[grpc.aio.Server, str]:
     """A server that has not started, and its address."""
-    ca, key, cert = read_pems(settings.client_ca, settings.tls_cert, settings.tls_key)
+    ca, key, cert = settings.pems()
     options = [
         ("grpc.so_reuseport", 0),  # or a second server would silently share the port
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -10,22 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from affect_server import launcher
-from affect_server.access import read_pems
 from affect_server.errors import AffectError
 from affect_server.flags import flag
 from affect_server.repository import Repository
+from affect_server.security import TlsSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class TritonSettings:
+class TritonSettings(TlsSettings):
     repository: Path = flag("Triton model repository", Path("model_repository"))
     host: str = flag("IPv4 address to listen on", "127.0.0.1")
     port: int = flag("gRPC port", 8001, low=1, high=65535)
     threads: int = flag("for each model whose config says 0; here 0 is one for each core, pinned to it", 0, low=0)
     binary: Path | None = flag("a tritonserver that has the decoder backend (default: the wheel's)", None)
-    tls_cert: Path | None = flag("PEM certificate chain; turns TLS on", None)
-    tls_key: Path | None = flag("its private key", None)
-    client_ca: Path | None = flag("PEM authority that must have signed each orchestrator's certificate", None)
     allow_plaintext: bool = flag("allow a --host beyond loopback without mutual TLS, on a private network", False)
 
 
@@ -34,14 +31,12 @@ def run_triton(settings: TritonSettings) -> None:
         host = ipaddress.IPv4Address(settings.host)
     except ValueError as error:
         raise AffectError(f"--host must be an IPv4 address; got {settings.host}") from error
-    if settings.client_ca and not settings.tls_cert:
-        raise AffectError("--client-ca needs --tls-cert and --tls-key")
     if not (host.is_loopback or settings.client_ca or settings.allow_plaintext):
         raise AffectError(
             f"--host {host} would let anyone who can reach it run the models; "
             "give --tls-cert, --tls-key and --client-ca, or --allow-plaintext if that network is private"
         )
-    read_pems(settings.client_ca, settings.tls_cert, settings.tls_key)
+    settings.pems()  # Triton would not say what is wrong with them
     files = {"server-cert": settings.tls_cert, "server-key": settings.tls_key, "root-cert": settings.client_ca}
     flags = [f"--grpc-{name}={path.resolve()}" for name, path in files.items() if path]
     flags += [f"--grpc-use-ssl{'-mutual' if settings.client_ca else ''}=true"] if flags else []

@@ -23,7 +23,7 @@ from affect_server.rdr.encoders import Retriever
 from affect_server.repository import Repository
 from affect_server.routing import CUT_SHORT, NEW, Route, Routing, Version, Versions, label, members
 from affect_server.tasks import to_the_end
-from affect_server.triton import Triton, answering
+from affect_server.triton import Triton, answering, worth_asking
 from affect_server.versions import resolve
 
 EVERY_S = 0.5
@@ -144,7 +144,7 @@ class Swaps:
 
     async def _indexes(self) -> Indexes:
         indexes: Indexes = {}
-        for triton in [triton for triton in self._tritons if not triton.silent_since] or self._tritons:
+        for triton in worth_asking(self._tritons):
             with self._sparing_the_others():
                 indexes[triton] = await triton.index()
         return indexes

@@ -124,6 +124,11 @@ class Triton:
             self._calls.discard(call)
 
 
+def worth_asking(tritons: Sequence[Triton]) -> Sequence[Triton]:
+    """Those that are not known to be silent. If all are, they are all asked, so that the cause is reported."""
+    return [triton for triton in tritons if not triton.silent_since] or tritons
+
+
 async def answering(tritons: Sequence[Triton]) -> list[Triton]:
     return list(itertools.compress(tritons, await asyncio.gather(*(triton.is_live() for triton in tritons))))
 

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from tqdm import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BatchEncoding
 
 from affect_server.errors import AffectError
 from affect_server.flags import flag
+from affect_training.batches import length_batches, run_batches
 from affect_training.corpora import read_goemotions, read_turns
 from affect_training.emotions import CLASSES, GOEMOTIONS, class_of
-from affect_training.loop import DEVICE, RunSettings, autocast, fit, length_batches
+from affect_training.loop import DEVICE, RunSettings, fit
 
 MAX_TOKENS = 96
 
@@ -60,12 +60,10 @@ class EmotionClassifier:
     @torch.no_grad()
     def probabilities(self, texts: Sequence[str]) -> Tensor:
         """[texts, classes]"""
-        order = torch.tensor([len(text) for text in texts]).argsort()
-        result = torch.empty(len(texts), len(self.classes))
-        with autocast():
-            for batch in tqdm(order.split(128), desc="classifying", mininterval=5, delay=5):
-                result[batch] = self.model(**self.encode([texts[at] for at in batch])).logits.float().softmax(-1).cpu()
-        return result
+        if not texts:
+            return torch.empty(0, len(self.classes))
+        logits = run_batches(lambda batch: self.model(**self.encode(batch)).logits, texts, 128, "classifying")
+        return logits.softmax(-1).cpu()
 
 
 def train_classifier(settings: ClassifierSettings) -> None:

@@ -8,12 +8,12 @@ from typing import Literal
 
 import regex
 
+from affect_server.dialogue_files import Turn, read_any, tabbed_lines
 from affect_server.errors import AffectError
 from affect_server.prompt import fold_label
 from affect_server.rdr.inputs import MAX_TEXT_TOKENS
 from affect_server.rdr.words import joiner
 from affect_server.tables import delimited_rows, read_text
-from affect_training.dialogue_files import Turn, read_any, tabbed_lines
 
 Dialogue = tuple[str, ...]
 Half = Literal["tune", "report"]
@@ -46,7 +46,7 @@ def read_dialogues(path: Path, least_turns: int = 2) -> list[Dialogue]:
 
 def read_candidates(path: Path) -> list[tuple[Dialogue, dict[str, bool]]]:
     """From a file like the Douban corpus's test set: each context that has a right reply, with its candidates."""
-    lines = list(tabbed_lines(path))
+    lines = [(right, [turn.text for turn in turns]) for right, turns in tabbed_lines(path)]
     clean, found = _cleaner(text for _, turns in lines for text in turns), []
     for context, group in itertools.groupby(lines, lambda line: line[1][:-1]):
         marks = {clean(turns[-1]): bool(right) for right, turns in sorted(group, key=lambda line: bool(line[0]))}

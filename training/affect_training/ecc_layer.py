@@ -16,15 +16,16 @@ from affect_server.flags import flag
 from affect_server.prompt import Column, PromptEncoder, Role
 from affect_training import checkpoint
 from affect_training.adversaries import Adversaries
+from affect_training.batches import length_batches
 from affect_training.classifier import EmotionClassifier
 from affect_training.corpora import read_turns
 from affect_training.drafting import keep_states
 from affect_training.eccrg import Eccrg
 from affect_training.emotions import sentences_of
 from affect_training.emphasis import Emphasis, emotion_evidence
-from affect_training.examples import Example, batch_of, draw_examples, label, pools_of, usable_pairs
+from affect_training.examples import Example, batch_of, draw_examples, label, pools_of, targets_of, usable_pairs
 from affect_training.language_model import DialogueSettings, lower_frozen_precision
-from affect_training.loop import DEVICE, autocast, fit, length_batches
+from affect_training.loop import DEVICE, autocast, fit
 from affect_training.topics import Swaps, Topics
 
 
@@ -86,7 +87,7 @@ def train_ecc_layer(settings: EccLayerSettings) -> None:
 
     def losses(step: int) -> dict[str, Tensor]:
         batch = batch_of(batches[step], DEVICE)
-        targets = torch.tensor([token for e in batches[step] for token in (*e.reply, encoder.separator)], device=DEVICE)
+        targets = targets_of(batches[step], encoder.separator).to(DEVICE)
         final = model.final_states(batch)
         keep_states(settings.out, step, final, targets)
         logits = model.head(final)

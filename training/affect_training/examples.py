@@ -46,6 +46,11 @@ def batch_of(examples: Sequence[Example], device: torch.device) -> Batch:
     return Batch.of([example.prompt for example in examples], [example.reply for example in examples], device)
 
 
+def targets_of(examples: Sequence[Example], separator: int) -> Tensor:
+    """The token that each row of a model's logits should give."""
+    return torch.tensor([token for example in examples for token in (*example.reply, separator)])
+
+
 def usable_pairs(
     dialogues: Sequence[Dialogue], encoder: PromptEncoder, limit: int, rng: random.Random
 ) -> list[Dialogue]:

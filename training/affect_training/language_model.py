@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from affect_server.errors import AffectError
 from affect_server.flags import flag
+from affect_training.batches import length_batches
 from affect_training.checkpoint import (
     CheckpointConfig,
     load_base,
@@ -25,7 +26,7 @@ from affect_training.checkpoint import (
     with_adapter,
 )
 from affect_training.corpora import Dialogue, read_dialogues
-from affect_training.loop import DEVICE, RunSettings, compute_dtype, fit, length_batches, lower_frozen_layers
+from affect_training.loop import DEVICE, RunSettings, compute_dtype, fit, lower_frozen_layers
 
 IGNORED = -100
 

@@ -3,12 +3,11 @@
 import dataclasses
 import hashlib
 import json
-import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -18,7 +17,6 @@ from tqdm import tqdm
 from affect_server.errors import AffectError
 from affect_server.flags import flag
 
-T = TypeVar("T")
 Losses = Callable[[int], dict[str, Tensor]]
 SAVE_EVERY_S = 60
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -35,6 +33,10 @@ class RunSettings:
     def recipe(self) -> str:
         """Equal for runs with the same settings and inputs."""
         return json.dumps(dataclasses.asdict(self) | {"out": None}, default=_digest)
+
+    def refuse_to_overwrite(self) -> None:
+        if any(self.out.glob("*.safetensors")):
+            raise AffectError(f"{self.out} already holds weights; choose another --out")
 
 
 def compute_dtype() -> torch.dtype:
@@ -55,19 +57,6 @@ def lower_frozen_layers(model: nn.Module, kind: type[nn.Module]) -> None:
     for module in model.modules():
         if isinstance(module, kind) and not module.weight.requires_grad:
             module.to(compute_dtype())
-
-
-def length_batches(items: Sequence[T], length: Callable[[T], int], size: int, steps: int, seed: int) -> list[list[T]]:
-    """`steps` shuffled batches whose members are of like length, which wastes little on padding."""
-    rng = random.Random(seed)
-    batches: list[list[T]] = []
-    while len(batches) < steps:
-        shuffled = rng.sample(items, len(items))
-        for start in range(0, len(shuffled), 32 * size):
-            pool = sorted(shuffled[start : start + 32 * size], key=length)
-            chunks = [pool[at : at + size] for at in range(0, len(pool), size)]
-            batches += rng.sample(chunks, len(chunks))
-    return batches[:steps]
 
 
 def fit(
@@ -96,8 +85,8 @@ def fit(
         model.load_state_dict(state["weights"], strict=False)
         optimizer.load_state_dict(state["optimizer"])
         first = state["step"]
-    elif any(settings.out.glob("*.safetensors")):
-        raise AffectError(f"{settings.out} already holds weights; choose another --out")
+    else:
+        settings.refuse_to_overwrite()
 
     model.train()
     saved_at = time.monotonic()

@@ -10,7 +10,6 @@ import torch
 from tokenizers import ByteLevelBPETokenizer, Regex, Tokenizer, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-from affect_server.errors import AffectError
 from affect_server.flags import flag
 from affect_training.corpora import read_dialogues
 from affect_training.loop import RunSettings
@@ -28,8 +27,7 @@ class BaseSettings(RunSettings):
 
 
 def make_base(settings: BaseSettings) -> None:
-    if any(settings.out.glob("*.safetensors")):
-        raise AffectError(f"{settings.out} already holds weights; choose another --out")
+    settings.refuse_to_overwrite()
     texts = [f" {turn}" for path in settings.data for turns in read_dialogues(path, 1) for turn in turns]
     trainer = ByteLevelBPETokenizer()
     # A token is at most one Chinese character, so that a gap does not change the tokens around it.

@@ -17,11 +17,11 @@ from typing import Any
 
 from affect_export.export import SHIPPED
 from affect_server import cli
+from affect_server.dialogue_files import Turn
 from affect_server.errors import AffectError
 from affect_server.flags import flag
 from affect_server.tables import read_text
 from affect_training.corpora import clipped, read_turns
-from affect_training.dialogue_files import Turn
 from affect_training.rdr.labels import polarity_of
 
 Turns = Sequence[Turn]

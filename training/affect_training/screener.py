@@ -19,10 +19,11 @@ from affect_server.errors import AffectError
 from affect_server.flags import flag
 from affect_server.rdr.inputs import SCREENED_TOKENS, InputEncoder, padded
 from affect_server.tables import read_table
+from affect_training.batches import length_batches
 from affect_training.checkpoint import load_tokenizer
 from affect_training.corpora import read_dialogues, read_goemotions
 from affect_training.emotions import GOEMOTIONS
-from affect_training.loop import DEVICE, kept, length_batches, lower_frozen_layers
+from affect_training.loop import DEVICE, kept, lower_frozen_layers
 from affect_training.rdr import component
 from affect_training.toxicity import DEFAULT_TEACHER, Teacher
 

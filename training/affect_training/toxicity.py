@@ -6,10 +6,10 @@ from typing import Any
 import regex
 import torch
 from torch import Tensor
-from tqdm import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from affect_server.errors import AffectError
+from affect_training.batches import run_batches
 from affect_training.loop import DEVICE, compute_dtype
 
 DEFAULT_TEACHER = "unitary/toxic-bert"
@@ -31,14 +31,14 @@ class Teacher:
     @torch.no_grad()
     def probabilities(self, texts: Sequence[str]) -> Tensor:
         """[texts, labels]"""
-        shares = torch.zeros(len(texts), len(self.labels))
-        rows = self.tokenizer(list(texts), truncation=True).input_ids if texts else []
-        order = sorted(range(len(rows)), key=lambda at: len(rows[at]))
-        for start in tqdm(range(0, len(order), 128), "asking the teacher", mininterval=5, delay=5):
-            chosen = order[start : start + 128]
-            batch = self.tokenizer.pad({"input_ids": [rows[at] for at in chosen]}, return_tensors="pt")
-            shares[chosen] = self._model(**batch.to(DEVICE)).logits.float().sigmoid().cpu()
-        return shares
+
+        def logits(rows: list[list[int]]) -> Tensor:
+            return self._model(**self.tokenizer.pad({"input_ids": rows}, return_tensors="pt").to(DEVICE)).logits
+
+        if not texts:
+            return torch.empty(0, len(self.labels))
+        rows = self.tokenizer(list(texts), truncation=True).input_ids
+        return run_batches(logits, rows, 128, "asking the teacher").sigmoid().cpu()
 
     def abusiveness(self, texts: Sequence[str], mild_words: Collection[str]) -> Tensor:
         """From 0 to 1. A mild word counts only where it insults: "that sucks" passes, and "you suck" does not."""

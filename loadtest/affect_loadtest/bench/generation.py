@@ -10,13 +10,13 @@ import numpy as np
 from tqdm import tqdm
 
 from affect_loadtest.bench.jobs import OURS, Job, Play, System
+from affect_loadtest.rates import highest_passing, next_rate
 from affect_server.prompt import PromptEncoder
 
 OUT_OF_THE_RACE = 2  # a peer that takes this many times as long as the fastest is timed only once
 OBJECTIVE_S, PERCENTILE = 2.0, 95
 PROMPT_TOKENS, OUTPUT_TOKENS = (8, 200), (8, 60)
-FIRST_RATE, LEAST_RATE = 4.0, 0.25
-HALVINGS = 3  # which finds the rate to within 9%
+FIRST_RATE = 4.0
 
 
 class Size(NamedTuple):
@@ -63,13 +63,10 @@ async def fastest(settings: Mapping[str, System], encoder: PromptEncoder, seed: 
 async def search_rates(
     systems: Mapping[str, System], encoder: PromptEncoder, seed: int, duration_s: float
 ) -> dict[str, dict[float, float]]:
-    """For each system, its percentile in seconds at each rate tried. They take turns, so that all meet the same noise.
-
-    The rate doubles or halves until the objective lies between two trials. That gap is then halved a few times.
-    """
+    """For each system, its percentile in seconds at each rate tried. They take turns, to meet the same noise."""
     tried: dict[str, dict[float, float]] = {name: {} for name in systems}
     with tqdm(desc="arrivals", unit=" trials", leave=False, disable=None) as progress:
-        while rates := {name: rate for name in systems if (rate := _next_rate(tried[name]))}:
+        while rates := {name: rate for name in systems if (rate := next_rate(_passed(tried[name]), FIRST_RATE))}:
             for name, rate in rates.items():
                 waits = await systems[name].play(
                     Play(arrivals(encoder, seed, rate, duration_s), give_up_s=2 * OBJECTIVE_S)
@@ -80,14 +77,8 @@ async def search_rates(
 
 
 def highest_rate(tried: Mapping[float, float]) -> float:
-    return max((rate for rate, wait_s in tried.items() if wait_s < OBJECTIVE_S), default=0.0)
+    return highest_passing(_passed(tried))
 
 
-def _next_rate(tried: Mapping[float, float]) -> float | None:
-    met = highest_rate(tried)
-    missed = min((rate for rate in tried if rate > met), default=0.0)
-    if not missed:
-        return 2 * met or FIRST_RATE
-    if not met:
-        return missed / 2 if missed > LEAST_RATE else None
-    return math.sqrt(met * missed) if math.log2(missed / met) > 1.5 / 2**HALVINGS else None
+def _passed(tried: Mapping[float, float]) -> dict[float, bool]:
+    return {rate: wait_s < OBJECTIVE_S for rate, wait_s in tried.items()}

@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from affect_server.backend.stateless import StatelessModel
+from affect_server.dialogue_files import read_whole_dialogues
 from affect_server.errors import AffectError
 from affect_server.flags import environment_without_flags, flag
 from affect_server.rdr.bank import REPLIES, VECTORS, BankManifest, Entry, write_bank
@@ -18,10 +19,11 @@ from affect_server.rdr.inputs import InputEncoder, Tokens, padded
 from affect_server.rdr.words import joiner
 from affect_server.repository import Repository
 from affect_server.staging import Staging, export_command, staged
-from affect_server.tables import CONTEXT_HEADINGS, Columns, read_table
+from affect_server.tables import CONTEXT_HEADINGS, Columns, Row, read_table, suffix_of, text_lines
 from affect_server.tokenizer import read_tokenizer
 
 CHUNK = 4096
+CONTEXT_TURNS = 4
 NEEDED = ("discriminator", "retriever")
 COLUMNS: Columns = {
     "reply": ("reply", "response", "answer", "text", "replies", "responses", "answers"),
@@ -32,7 +34,7 @@ COLUMNS: Columns = {
 
 @dataclass(frozen=True, kw_only=True)
 class IndexSettings:
-    file: Path = flag("the replies: .txt, .csv, .tsv, .jsonl or .xlsx", positional=True)
+    file: Path = flag("the replies, or whole dialogues: .txt, .csv, .tsv, .jsonl or .xlsx", positional=True)
     repository: Path = flag("Triton model repository", Path("model_repository"))
     reply_column: str | None = flag("heading of the replies (default: reply, response, answer or text)", None)
     context_column: str | None = flag(
@@ -68,7 +70,7 @@ def index(settings: IndexSettings) -> None:
 def read_replies(path: Path, columns: Columns = COLUMNS) -> tuple[dict[Entry, str], int]:
     """Each entry with its place in the file, and how many rows repeated an earlier reply and context."""
     first: dict[tuple[str, str], tuple[Entry, str]] = {}
-    rows = list(read_table(path, columns))
+    rows = list(_rows(path, columns))
     join = joiner(row.cells["reply"] for row in rows)
     for place, cells in rows:
         cells |= {name: join(cells[name]) for name in ("reply", "context")}
@@ -77,6 +79,22 @@ def read_replies(path: Path, columns: Columns = COLUMNS) -> tuple[dict[Entry, st
             (" ".join(cells["reply"].split()), context), (Entry(cells["reply"], cells["id"], context), place)
         )
     return dict(first.values()), len(rows) - len(first)
+
+
+def _rows(path: Path, columns: Columns) -> Iterable[Row]:
+    """Of a dialogue, each turn that answers another is a reply. A stray tab does not make a list into dialogues."""
+    tabbed = ["\t" in line.strip() for _, line in text_lines(path)] if suffix_of(path) == ".txt" else [True]
+    if columns != COLUMNS or 2 * sum(tabbed) <= len(tabbed) or not (dialogues := read_whole_dialogues(path)):
+        return read_table(path, columns)
+    rows = []
+    for turns in ([turn for turn in turns if turn.text.strip()] for turns in dialogues):
+        texts = [" ".join(turn.text.split()) for turn in turns]
+        for at in range(len(turns) > 1, len(turns)):
+            context = "\n".join(texts[max(at - CONTEXT_TURNS, 0) : at])
+            rows.append(Row(turns[at].place, {"reply": texts[at], "context": context, "id": ""}))
+    if not rows:
+        raise AffectError(f"{path} holds no reply")
+    return rows
 
 
 def fill(folder: Path, entries: Sequence[Entry], staging: Staging, places: Sequence[str]) -> None:

@@ -14,11 +14,11 @@ from affect_server.rdr.delete import MAX_SENTENCE_TOKENS, Deletion, Sentence
 from affect_server.rdr.inputs import MAX_TEXT_TOKENS, InputEncoder
 from affect_server.rdr.polarity import Logits, Polarity, probabilities
 from affect_server.rdr.words import sentence_spans
+from affect_training.batches import run_rows
 from affect_training.checkpoint import load_tokenizer
 from affect_training.language_model import DialogueSettings
 from affect_training.loop import DEVICE, lower_frozen_layers
 from affect_training.rdr import component
-from affect_training.rdr.batches import run_rows
 from affect_training.rdr.labels import Labelled
 
 SURE = 0.85  # surer sentences are no better: the surest are all thanks and love

@@ -17,9 +17,10 @@ from affect_server.errors import AffectError
 from affect_server.flags import flag
 from affect_server.rdr.inputs import MAX_TEXT_TOKENS, InputEncoder, padded
 from affect_server.rdr.polarity import Polarity
+from affect_training.batches import length_batches
 from affect_training.checkpoint import load_tokenizer
 from affect_training.corpora import read_dialogues
-from affect_training.loop import DEVICE, length_batches, lower_frozen_layers
+from affect_training.loop import DEVICE, lower_frozen_layers
 from affect_training.rdr import component
 from affect_training.rdr.annotator import LocalDiscriminator
 from affect_training.rdr.labels import read_goemotions_votes, read_labelled, read_rewrites

@@ -23,10 +23,11 @@ from affect_server.prompt import Prompt, PromptEncoder
 from affect_server.rdr.delete import DELETE_SHARE, Deletion, Sentence, rewrite_prompt
 from affect_server.rdr.polarity import Polarity
 from affect_server.rdr.vetting import is_faithful
+from affect_training.batches import length_batches
 from affect_training.checkpoint import read_weights
-from affect_training.examples import Example
+from affect_training.examples import Example, targets_of
 from affect_training.language_model import DialogueSettings, lower_frozen_precision
-from affect_training.loop import DEVICE, autocast, length_batches
+from affect_training.loop import DEVICE, autocast
 from affect_training.rdr import component
 from affect_training.rdr.annotator import Annotator, draw_sentences
 from affect_training.rdr.labels import Rewrites, read_rewrites
@@ -163,7 +164,7 @@ def _train(
     lower_frozen_precision(model, model.base.get_base_model() if config.lora_rank else model.base)
 
     def losses(step: int) -> dict[str, Tensor]:
-        targets = [token for example in batches[step] for token in (*example.reply, encoder.separator)]
-        return {"total": functional.cross_entropy(model(batches[step]), torch.tensor(targets, device=DEVICE))}
+        targets = targets_of(batches[step], encoder.separator).to(DEVICE)
+        return {"total": functional.cross_entropy(model(batches[step]), targets)}
 
     component.train(model, losses, dataclasses.replace(config, fillers=list(settings.fillers)), settings)

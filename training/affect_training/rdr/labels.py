@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from affect_server.dialogue_files import Turn
 from affect_server.errors import AffectError
 from affect_server.rdr.polarity import Polarity
 from affect_server.tables import read_table
 from affect_training.corpora import read_goemotions, read_turns
-from affect_training.dialogue_files import Turn
 from affect_training.emotions import GOEMOTIONS
 
 Labelled = tuple[str, Polarity]

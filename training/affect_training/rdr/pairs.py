@@ -5,8 +5,8 @@ import random
 from typing import NamedTuple
 
 from affect_server.rdr.inputs import DIALOGUE_TOKENS, InputEncoder, Tokens, recent_turns
+from affect_training.batches import length_batches
 from affect_training.language_model import DialogueSettings
-from affect_training.loop import length_batches
 
 MAX_TURN_TOKENS = DIALOGUE_TOKENS // 2
 

@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from affect_server.flags import flag
 from affect_server.rdr.inputs import InputEncoder
+from affect_training.batches import run_rows
 from affect_training.checkpoint import load_tokenizer
 from affect_training.language_model import DialogueSettings
 from affect_training.loop import lower_frozen_layers
 from affect_training.rdr import component
-from affect_training.rdr.batches import run_rows
 from affect_training.rdr.pairs import pair_batches
 
 SHARPNESS = 20  # turns cosines into logits

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from affect_server.errors import AffectError
 from affect_server.tables import (
     CONTEXT_HEADINGS,
+    SUFFIXES,
     Columns,
     Row,
-    delimited_rows,
     json_lines,
     read_table,
     read_text,
@@ -29,7 +29,7 @@ COLUMNS: Columns = {
     "douban": ("u_id",),
 }
 SENTIMENTAL_DOUBAN = {"0": "positive", "1": "neutral", "2": "negative", "3": ""}  # its authors leave out 3
-PERSONA_CHAT = "Best Generated Conversation"
+PERSONA_CHAT = "best generated conversation"
 
 
 class Turn(NamedTuple):
@@ -40,29 +40,34 @@ class Turn(NamedTuple):
 
 
 def read_any(path: Path) -> Iterator[list[Turn]]:
+    if suffix_of(path) not in (*SUFFIXES, ".json", ".sample"):
+        raise AffectError(f"{path}: a dialogue file must end in .jsonl, .csv, .tsv, .xlsx, .txt or .json")
+    return read_whole_dialogues(path) or _table(path)
+
+
+def read_whole_dialogues(path: Path) -> Iterator[list[Turn]] | None:
+    """None if the file is a table."""
     match suffix_of(path):
         case ".txt" | ".sample":
-            return ([Turn(text) for text in turns] for right, turns in tabbed_lines(path) if right is not False)
+            return (turns for right, turns in tabbed_lines(path) if right is not False)
         case ".json":
             return _topical_chat(path)
         case ".jsonl" if any(isinstance(each, dict) and "utterances" in each for _, each in json_lines(path)):
             return _json_lines(path)
-        case ".csv" if PERSONA_CHAT in read_text(path).partition("\n")[0]:
+        case ".csv" if PERSONA_CHAT in read_text(path).partition("\n")[0].casefold():
             return _synthetic_persona_chat(path)
-        case ".csv" | ".tsv" | ".jsonl" | ".xlsx":
-            return _table(path)
-    raise AffectError(f"{path}: a dialogue file must end in .jsonl, .csv, .tsv, .xlsx, .txt or .json")
+    return None
 
 
-def tabbed_lines(path: Path) -> Iterator[tuple[bool | None, list[str]]]:
+def tabbed_lines(path: Path) -> Iterator[tuple[bool | None, list[Turn]]]:
     """A dialogue a line. In the Douban corpus, every line opens with 1 if its last turn is a right reply, or 0."""
-    lines = {place: line.strip().split("\t") for place, line in text_lines(path)}
-    unmarked = [place for place, cells in lines.items() if cells[0] not in ("0", "1") or len(cells) < 2]
+    lines = [[Turn(cell, place=place) for cell in line.strip().split("\t")] for place, line in text_lines(path)]
+    unmarked = [cells[0].place for cells in lines if cells[0].text not in ("0", "1") or len(cells) < 2]
     if 2 * len(unmarked) > len(lines):
-        return ((None, cells) for cells in lines.values())
+        return ((None, cells) for cells in lines)
     if unmarked:
         raise AffectError(f"{unmarked[0]} must open with 1 or 0 and a tab, as most lines do")
-    return ((cells[0] == "1", cells[1:]) for cells in lines.values())
+    return ((cells[0].text == "1", cells[1:]) for cells in lines)
 
 
 def _json_lines(path: Path) -> Iterator[list[Turn]]:
@@ -99,8 +104,8 @@ def _table(path: Path) -> Iterator[list[Turn]]:
 
 def _topical_chat(path: Path) -> Iterator[list[Turn]]:
     try:
-        for chat in json.loads(read_text(path)).values():
-            yield [Turn(turn["message"].strip()) for turn in chat["content"]]
+        for name, chat in json.loads(read_text(path)).items():
+            yield [Turn(turn["message"].strip(), place=f"{path}, dialogue {name}") for turn in chat["content"]]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise AffectError(
             f'{path}: expected Topical-Chat\'s form, {{id: {{"content": [{{"message": ...}}]}}}}'
@@ -108,12 +113,7 @@ def _topical_chat(path: Path) -> Iterator[list[Turn]]:
 
 
 def _synthetic_persona_chat(path: Path) -> Iterator[list[Turn]]:
-    headings, *rows = [cells for _, cells in delimited_rows(path, read_text(path), ",")]
-    if PERSONA_CHAT not in headings:
-        raise AffectError(f'{path}: expected Synthetic-Persona-Chat\'s form, with a column "{PERSONA_CHAT}" and commas')
-    for row in rows:
+    for place, cells in read_table(path, {"chat": [PERSONA_CHAT]}):
         # Turns with unfilled placeholders, such as [user 1's name], would teach the model to write them.
-        texts = re.findall(
-            r"^\s*User \d: (.*)$", dict(zip(headings, row, strict=False)).get(PERSONA_CHAT, ""), re.MULTILINE
-        )
-        yield [Turn(text) for text in texts if "[" not in text]
+        texts = re.findall(r"^\s*User \d: (.*)$", cells["chat"], re.MULTILINE)
+        yield [Turn(text, place=place) for text in texts if "[" not in text]
