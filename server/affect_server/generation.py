@@ -58,7 +58,7 @@ class Generation(PinnedDecoder):
 
     async def load_into(self, replica: Replica) -> None:
         await super().load_into(replica)
-        if not await replica.triton.is_ready(self._entry):
+        if not await replica.triton.is_loaded(self._entry):
             await replica.triton.load_ensemble(self.versions)
 
     async def probe(self, replica: Replica) -> None:

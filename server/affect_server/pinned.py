@@ -27,7 +27,7 @@ class PinnedModel(abc.ABC):
 
     @abc.abstractmethod
     async def ping(self, replica: Replica, version: Version) -> None:
-        """The cheapest inference that reaches the version's process. Triton calls a dead one ready."""
+        """The cheapest inference that reaches the version's process. Triton may call a dead one ready."""
 
     @property
     def lost_at(self) -> float | None:

@@ -91,7 +91,7 @@ class Replica:
             self.lost_at = time.monotonic()
 
     async def load(self, version: Version) -> None:
-        if await self.triton.is_ready(version):
+        if await self.triton.is_loaded(version):
             try:
                 return await self._model.ping(self, version)
             except BackendError as error:

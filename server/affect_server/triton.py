@@ -68,9 +68,9 @@ class Triton:
             index = await self._client.get_model_repository_index(self._admin, client_timeout=CALL_TIMEOUT_S)
         return {Version(each.name, int(each.version)): each.state for each in index.models if each.version}
 
-    async def is_ready(self, version: Version) -> bool:
-        async with self._translating(f"tell whether {version} is ready"):
-            return bool(await self._client.is_model_ready(*map(str, version), client_timeout=CALL_TIMEOUT_S))
+    async def is_loaded(self, version: Version) -> bool:
+        """Even if its process has died. Triton's readiness call would not do: its answer then differs by release."""
+        return (await self.index()).get(version) == "READY"
 
     async def load(self, model: str) -> None:
         async with self._loading[model], self._translating(f"load {model}"):
