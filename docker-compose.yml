@@ -97,6 +97,7 @@ services:
     command: ["TCP-LISTEN:8001,fork,reuseaddr", "TCP:triton:8001"]
     networks: [models, default]
     ports: ["127.0.0.1:8001:8001"]
+    healthcheck: {<<: *health, test: [CMD, nc, -z, "127.0.0.1", "8001"]}
     depends_on: {triton: {condition: service_healthy}}
 
   locust:
@@ -111,6 +112,7 @@ services:
       AFFECTSERVE_API_KEY: ${AFFECTSERVE_API_KEY:?set it to another secret}
       AFFECTSERVE_ALLOW_PLAINTEXT: "true"
     ports: ["127.0.0.1:8089:8089"]
+    healthcheck: {<<: *health, test: [CMD, python, -c, "import socket; socket.create_connection(('127.0.0.1', 8089))"]}
 
   prometheus:
     <<: *guarded

@@ -4,8 +4,9 @@ FROM ${BASE} AS affectserve
 ARG EXTRAS=server
 COPY . /usr/src/affectserve
 # torch's CPU build is enough to export, and is far smaller.
-RUN cd /usr/src/affectserve && python3 -m venv --without-pip /opt/affectserve \
-    && python3 -m pip --python /opt/affectserve/bin/python install --no-cache-dir --constraint requirements.lock \
+RUN --mount=type=cache,target=/root/.cache/pip \
+    cd /usr/src/affectserve && python3 -m venv --without-pip /opt/affectserve \
+    && python3 -m pip --python /opt/affectserve/bin/python install --constraint requirements.lock \
         --extra-index-url https://download.pytorch.org/whl/cpu ".[${EXTRAS}]" \
     && install -d -o 1000 -g 1000 /models /home/affectserve
 ENV PATH=/opt/affectserve/bin:$PATH AFFECTSERVE_REPOSITORY=/models HOME=/home/affectserve USER=affectserve

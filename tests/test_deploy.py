@@ -111,6 +111,7 @@ def test_compose_pins_its_images_and_publishes_on_loopback_and_triton_only_for_a
     for name, service in SERVICES.items():
         assert re.search(r":v?\d+\.\d+", service["image"])
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
+        assert "healthcheck" in service or name.startswith("export")
         assert "build" in service or not service["user"].startswith("0")
         if name.startswith("triton") and service.get("profiles") != ["admin"]:
             assert ("ports" not in service, service["networks"]) == (True, ["models"])
@@ -147,6 +148,8 @@ def test_kustomize_builds_valid_manifests(overlay):
     built = output("kustomize", "build", KUBERNETES / overlay)
     assert validate(yaml.safe_load_all(built)) == set(MANIFESTS)
     assert ("nvidia.com/gpu" in built) == (overlay == "gpu")
+    claims = re.findall(r"ame: (affectserve-\S*models)", built)  # the claim's own name, and the pod's for it
+    assert claims == ["affectserve-gpu-models" if overlay == "gpu" else "affectserve-models"] * 2
 
 
 @needs("docker-compose")

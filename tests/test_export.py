@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import grpc
 import pytest
@@ -19,6 +21,7 @@ from affect_server.rdr.bank import read_entries
 from affect_server.reply import Reply, Request, Sampling
 from affect_server.repository import PARTS, Manifest, Repository
 from affect_server.scheduler import Limits, Scheduler
+from affect_server.staging import staged
 from affect_server.step import read_results
 from affect_training.examples import Example
 from affect_training.rdr import component
@@ -158,3 +161,9 @@ def test_a_generator_scores_text_as_pytorch_does(components, repository):
     )
     expected = model([example]).log_softmax(1)[range(len(example.reply)), example.reply].sum()
     assert read_results(step.sequences, tokens)[0].log_probability == pytest.approx(expected.item(), abs=1e-3)
+
+
+def test_a_start_with_nothing_missing_does_not_wait_for_a_running_export(checkpoint, repository):
+    command = sys.executable, "-m", "affect_server", "export", "--only-missing", f"--checkpoint={checkpoint}"
+    with staged(Repository(repository)):
+        assert subprocess.run([*command, f"--repository={repository}"], timeout=120).returncode == 0

@@ -9,6 +9,7 @@ import pytest
 import tiny
 from affect_export import devices
 from affect_export.parity import Target
+from affect_loadtest.bench import gpu as gpu_bench
 from affect_loadtest.bench import random_weights
 from affect_server.backend import cuda
 from affect_server.backend.chooser import Chooser
@@ -117,8 +118,9 @@ def test_a_gpu_takes_fp16_alone(exported, checkpoint, tmp_path, capsys):
     assert "--precision fp16" in capsys.readouterr().err
 
 
-def test_a_repository_with_versions_keeps_its_device(checkpoint, repository, capsys):
-    assert main(["export", "--device=gpu", f"--checkpoint={checkpoint}", f"--repository={repository}"]) == 1
+@pytest.mark.parametrize("flags", [[], ["--only-missing"]])
+def test_a_repository_with_versions_keeps_its_device(checkpoint, repository, capsys, flags):
+    assert main(["export", "--device=gpu", f"--checkpoint={checkpoint}", f"--repository={repository}", *flags]) == 1
     assert "another --repository" in capsys.readouterr().err
 
 
@@ -131,6 +133,10 @@ def test_gpu_configs_have_one_instance_and_room_for_256_replies(tmp_path):
         [group] = config.instance_group
         assert (group.kind, group.count, list(group.gpus)) == (group.KIND_GPU, 1, [0])
         assert 256 <= int(config.parameters["cache_bytes"].string_value) // (325 * blocks * 2 * 1024 * 2) < 512
+
+
+def test_the_check_of_served_replies_passes_a_service_whose_seeds_hold(service):
+    assert gpu_bench.count_same_replies(service.address) == gpu_bench.REPLIES
 
 
 def test_random_weights_pass_the_fp16_gate_offline(tmp_path, monkeypatch):

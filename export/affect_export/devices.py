@@ -8,14 +8,14 @@ from affect_export.parity import Target
 from affect_server.backend.cuda import find_gpu
 from affect_server.errors import AffectError
 from affect_server.repository import Repository
-from affect_server.triton import read_config
+from affect_server.triton import gpu_of
 
 Device = Literal["cpu", "gpu"]
 GPU_CACHE_FACTOR = 8  # times the shipped budget, which makes room for 256 replies in fp16
 
 
 def target_of(repository: Repository, model: str, device: Device | None, precision: Precision | None) -> Target:
-    current = _gpu_of(repository, model)
+    current = gpu_of(repository.config(model))
     gpu = current if not device else None if device == "cpu" else current or 0
     if gpu != current and (repository.stored(model) or current is not None):
         raise AffectError(
@@ -30,14 +30,9 @@ def target_of(repository: Repository, model: str, device: Device | None, precisi
 
 
 def set_device(repository: Repository, model: str, target: Target) -> None:
-    if target.gpu != _gpu_of(repository, model):
+    if target.gpu != gpu_of(repository.config(model)):
         # Without `gpus`, Triton would start an instance on each, and a reply's steps would miss their cache.
         text = repository.config(model).read_text().replace("KIND_CPU", f"KIND_GPU gpus: [ {target.gpu} ]")
         text = re.sub(r'("cache_bytes".*")(\d+)', lambda match: f"{match[1]}{int(match[2]) * GPU_CACHE_FACTOR}", text)
         text += 'parameters { key: "FORCE_CPU_ONLY_INPUT_TENSORS" value { string_value: "no" } }\n'
         repository.write_config(model, text)
-
-
-def _gpu_of(repository: Repository, model: str) -> int | None:
-    groups = read_config(repository.config(model)).instance_group
-    return next((min(group.gpus, default=0) for group in groups if group.kind == group.KIND_GPU), None)

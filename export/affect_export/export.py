@@ -24,6 +24,7 @@ from affect_training.rdr.component import ComponentConfig
 
 SHIPPED = Path(__file__).parent / "weights"
 STARTER_BANK = Path(__file__).parent / "starter_bank.tsv"
+DECODERS = (*PARTS, *GENERATORS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +51,17 @@ def export(settings: ExportSettings) -> None:
     if absent := [model for model in settings.models if model not in held]:
         raise AffectError(f"--models must be among {', '.join(held)}; got {absent[0]}")
     repository = Repository(settings.repository)
+    asked = settings.models or held
+    if settings.only_missing:  # before the lock, so that a start need not wait for a long export or index
+        repository.prepare()
+        for model in (model for model in DECODERS if model in asked and settings.device):
+            target_of(repository, model, settings.device, settings.precision)
+        if not repository.missing(asked):
+            return
     with staged(repository) as staging:
-        wanted = repository.missing(settings.models or held) if settings.only_missing else settings.models or held
+        wanted = repository.missing(asked) if settings.only_missing else asked
         formats = {model: check_format(repository, model, settings.format) for model in STATELESS if model in wanted}
-        decoders = [model for model in (*PARTS, *GENERATORS) if model in wanted]
+        decoders = [model for model in DECODERS if model in wanted]
         targets = {model: target_of(repository, model, settings.device, settings.precision) for model in decoders}
         if settings.precision == "int8" and "torchscript" in formats.values():
             raise AffectError("TorchScript is exported in fp32 only; leave out --precision int8")

@@ -70,26 +70,37 @@ def enforce(figures: dict[str, float], limits: dict[str, float], precision: Prec
 
 
 def _cached_logits(parts: Sequence[Part], examples: Sequence[Example]) -> Tensor:
-    """Prefill, then feed the true replies, at times with drafts. Rows are in the order of a full pass."""
+    """Prefill, then feed the true replies, at times with drafts. Rows are in the order of a full pass.
+
+    At first, neighbours take turns, so that a step which spoils an idle slot shows.
+    """
     logits: list[list[Tensor]] = [[] for _ in examples]
-    longest = max(len(example.prompt.context) + len(example.reply) for example in examples)
     marks = itertools.pairwise(itertools.accumulate(itertools.cycle(STRIDES), initial=0))
     for before, fed in itertools.chain([(-1, 0)], marks):
         if not (live := [at for at, example in enumerate(examples) if before < len(example.reply)]):
             break
-        sequences, rows = np.zeros((len(live), len(Field)), np.int64), []
-        for fields, at in zip(sequences, live, strict=True):
-            prompt = examples[at].prompt
-            position = len(prompt.context) + before if fed else 0
-            condition, dialogue = prompt.condition_rows(), prompt.dialogue_rows(examples[at].reply[:fed], position)
-            fields[: Field.REPLY_START] = at, position, len(dialogue), len(dialogue) - 1 if fed else 0, len(condition)
-            fields[[Field.MAX_DIALOGUE, Field.MAX_CONDITION]] = longest, len(condition)
-            rows += dialogue if fed else condition + dialogue
-        tokens, states = np.array(rows, np.int32), None
-        for part in parts[:-1]:
-            states = part.forward(sequences, tokens, states)
-        outputs, predictions = parts[-1].predict(sequences, tokens, states)
-        found = torch.from_numpy(parts[-1].runner.to_host(outputs["output"]))
-        for row, own in predictions.items():
-            logits[live[row]].append(found[own.start : own.stop])
+        for group in filter(None, (live[::2], live[1::2]) if 0 < fed <= sum(STRIDES) else (live,)):
+            for at, own in _step(parts, examples, group, before, fed).items():
+                logits[at].append(own)
     return torch.cat([row for rows in logits for row in rows])
+
+
+def _step(
+    parts: Sequence[Part], examples: Sequence[Example], live: list[int], before: int, fed: int
+) -> dict[int, Tensor]:
+    """The logits of the `live` examples, whose replies go from `before` tokens to `fed`."""
+    longest = max(len(example.prompt.context) + len(example.reply) for example in examples)
+    sequences, rows = np.zeros((len(live), len(Field)), np.int64), []
+    for fields, at in zip(sequences, live, strict=True):
+        prompt = examples[at].prompt
+        position = len(prompt.context) + before if fed else 0
+        condition, dialogue = prompt.condition_rows(), prompt.dialogue_rows(examples[at].reply[:fed], position)
+        fields[: Field.REPLY_START] = at, position, len(dialogue), len(dialogue) - 1 if fed else 0, len(condition)
+        fields[[Field.MAX_DIALOGUE, Field.MAX_CONDITION]] = longest, len(condition)
+        rows += dialogue if fed else condition + dialogue
+    tokens, states = np.array(rows, np.int32), None
+    for part in parts[:-1]:
+        states = part.forward(sequences, tokens, states)
+    outputs, predictions = parts[-1].predict(sequences, tokens, states)
+    found = torch.from_numpy(parts[-1].runner.to_host(outputs["output"]))
+    return {live[row]: found[own.start : own.stop] for row, own in predictions.items()}

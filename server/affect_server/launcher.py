@@ -24,13 +24,14 @@ import numpy as np
 from affect_server import telemetry
 from affect_server.backend.stub import THREADS
 from affect_server.errors import AffectError
-from affect_server.repository import Repository
-from affect_server.triton import ADMIN_KEY, Triton, wait_until_live
+from affect_server.repository import PARTS, Repository
+from affect_server.triton import ADMIN_KEY, Triton, gpu_of, wait_until_live
 
 START_S = 30
 HUNG_S = 10
 RESTART_PAUSE_S = 1  # after one that did not start
 STOP_GRACE_S = 3
+GPU_POOL_BYTES = 2**29  # for the states between parts; in the default 64 MB, a large prefill would go by the host
 BACKENDS = {"decoder": "model.py", "onnxruntime": "stand_in.py", "pytorch": "stand_in.py"}
 # Asks for SIGKILL when the parent dies (PR_SET_PDEATHSIG), then becomes Triton. It could hang on SIGTERM.
 # A preexec_fn is unsafe with threads.
@@ -140,6 +141,7 @@ async def embedded_triton(
     Call this from the main thread: Triton is told to end when the thread that started it does.
     """
     claim(launch.port)
+    gpus = {gpu_of(path) for path in map(repository.config, PARTS) if path.exists()} - {None}
     region = f"affectserve_{secrets.token_hex(6)}_"
     with contextlib.ExitStack() as stack:
         last = stack.enter_context(contextlib.ExitStack())  # so that the janitor races no clearing up of ours
@@ -173,6 +175,7 @@ async def embedded_triton(
             f"--grpc-port={launch.port}",
             f"--grpc-restricted-protocol={RESTRICTED}:{ADMIN_KEY}={admin_token}",
             f"--exit-timeout-secs={STOP_GRACE_S}",
+            *(f"--cuda-memory-pool-byte-size={gpu}:{GPU_POOL_BYTES}" for gpu in gpus),
             *launch.flags,
             cwd=folder,  # a model.py in the working folder would shadow the backend's
             env=environment,

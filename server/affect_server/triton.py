@@ -157,6 +157,11 @@ def read_config(path: Path) -> Any:
     return _parse(path.read_text(encoding="utf-8-sig"), path)
 
 
+def gpu_of(config: Path) -> int | None:
+    groups = read_config(config).instance_group
+    return next((min(group.gpus, default=0) for group in groups if group.kind == group.KIND_GPU), None)
+
+
 def _parse(text: str, source: Path | str) -> Any:
     try:
         return text_format.Parse(text, model_config_pb2.ModelConfig())

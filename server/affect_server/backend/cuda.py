@@ -33,9 +33,10 @@ def find_gpu(index: int) -> Any:
     try:
         import cupy
 
+        cupy._core.set_reduction_accelerators([])  # they compile for seconds at each new size, in mid-service
         cupy.cuda.Device(index).use()
-        cupy.zeros(1).sum().get()
-    except (ImportError, RuntimeError) as error:
+        (cupy.zeros(1) + 1).get()  # which needs the compiler too
+    except Exception as error:  # CuPy's have no common base
         raise AffectError(f"GPU {index} does not work: {error}") from error
     return cupy
 

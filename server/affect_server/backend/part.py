@@ -51,7 +51,7 @@ class Part:
                 if extra := extras[owners[chunk.slot]] / UNIT:
                     plain = states[chunk.rows, : output.shape[1]]
                     output[chunk.rows] = plain + (1 + extra) * (output[chunk.rows] - plain)
-        if not np.isfinite(output).all():  # the next part would round it to integers, and hide it
+        if not np.isfinite(output.sum()):  # the next part would round it to integers, and hide it
             self._emotions.clear()
             raise ValueError(f"{self.manifest.model}'s output is not finite")
         return output
