@@ -81,11 +81,11 @@ def report(folder):
 def test_known_delays_are_measured_apart_by_concurrent_users(known, locust, workers):
     limits = "--objectives", "first-token:p50=150", "Generate:p50=150", "Rewrite:p50=9"
     rows, missed = locust(
-        known.address, "GenerateUser", "StreamGenerateUser", "-u20", "-t3", "--think-s=0", *workers, *limits
+        known.address, "GenerateUser", "StreamGenerateUser", "-u60", "-t3", "--think-s=0", *workers, *limits
     )
     for row, ms in {"Generate": 200, "StreamGenerate": 280, "first-token": 100, "inter-token": 30}.items():
         assert 0.9 * ms <= rows[row]["p50_ms"] <= 1.3 * ms
-    assert rows["Generate"]["count"] > 60  # one user at a time could make 15
+    assert rows["Generate"]["count"] > 180  # one user at a time could make 15, and ten 150
     assert rows["Aggregated"]["count"] == rows["Generate"]["count"] + rows["StreamGenerate"]["count"]
     assert [line.split()[0] for line in missed] == ["Generate", "Rewrite"]
 

@@ -26,6 +26,8 @@ from affect_server.errors import AffectError
 
 __all__ = ["ClassifyUser", "GenerateUser", "RetrieveUser", "RewriteUser", "StreamGenerateUser"]
 grpc.experimental.gevent.init_gevent()  # without it, a call would block every other user
+# Each waiting call holds a thread of this pool. With gevent's ten, further answers would wait here and look slow.
+gevent.get_hub().threadpool.maxsize = 4096
 SWAP_GRACE_S = 30
 logger = logging.getLogger(__name__)
 problems: list[str] = []
