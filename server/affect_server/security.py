@@ -25,10 +25,12 @@ class TlsSettings:
     tls_key: Path | None = flag("its private key", None)
     client_ca: Path | None = flag("PEM authority that must have signed each client's certificate", None)
 
-    def pems(self) -> list[bytes | None]:
-        """As `read_pems`."""
+    def __post_init__(self) -> None:
         if self.client_ca and not self.tls_cert:
             raise AffectError("--client-ca needs --tls-cert and --tls-key")
+
+    def pems(self) -> list[bytes | None]:
+        """As `read_pems`."""
         return read_pems(self.client_ca, self.tls_cert, self.tls_key)
 
 
