@@ -50,7 +50,7 @@ async def texts(address, calls, concurrency):
     return [outcome.response.text for outcome in outcomes]
 
 
-def call_lm_a(service, max_dialogue=8):
+def call_lm_a(address, max_dialogue=8):
     """Send LM_A a step that does nothing, as another orchestrator might. Returns how many slots are held.
 
     A `max_dialogue` above any before makes it reallocate, so it loses every reply's cache.
@@ -61,7 +61,7 @@ def call_lm_a(service, max_dialogue=8):
         tritonclient.grpc.InferInput("sequences", sequences.shape, "INT64").set_data_from_numpy(sequences),
         tritonclient.grpc.InferInput("tokens", (0, 5), "INT32").set_data_from_numpy(np.zeros((0, 5), np.int32)),
     ]
-    with tritonclient.grpc.InferenceServerClient(service.triton_address) as triton:
+    with tritonclient.grpc.InferenceServerClient(address) as triton:
         return triton.infer("lm_a", inputs).as_numpy("held_slots")[0]
 
 

@@ -89,6 +89,23 @@ async def test_a_backend_that_never_recovers_fails_all_who_wait(start):
     assert list(map(str, await asyncio.gather(ask(10, 2), ask(20, 2), return_exceptions=True))) == ["still down"] * 2
 
 
+async def test_slots_left_in_a_lost_backend_are_freed_by_its_first_step_back(start):
+    async def recover():
+        raise BackendError("still down")
+
+    decoder = CountingDecoder()
+    decoder.fail, decoder.recover = lambda step: len(decoder.steps) > 1, recover
+    ask = start(decoder, draft_tokens=0)
+    await asyncio.gather(ask(10, 5), ask(20, 5), return_exceptions=True)
+    await asyncio.sleep(0.1)
+    assert len(decoder.slots.held) == 2
+    assert len(decoder.steps) <= 4  # it does not keep trying
+    decoder.fail = lambda step: False
+    assert await ask(30, 2) == [31, 32]
+    await asyncio.sleep(0.1)
+    assert not decoder.slots.held
+
+
 @pytest.mark.parametrize("seed", range(5))
 async def test_replies_survive_a_small_cache_evictions_failed_steps_and_cancels(start, seed):
     rng, decoder = random.Random(seed), CountingDecoder(capacity=4)

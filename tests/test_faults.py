@@ -137,10 +137,10 @@ async def test_a_killed_orchestrators_cache_expires(settled):
     with local_service(settled, "--flows=generate") as owner:
         with local_service(settled, "--flows=generate", f"--triton={owner.triton_address}") as guest:
             replies = asyncio.create_task(texts(guest.address, varied_calls(200, min_tokens=64, max_tokens=64), 32))
-            await asyncio.to_thread(eventually, lambda: call_lm_a(owner) > 8)
+            await asyncio.to_thread(eventually, lambda: call_lm_a(owner.triton_address) > 8)
             guest.process.kill()
             replies.cancel()
-        assert call_lm_a(owner) > 0
+        assert call_lm_a(owner.triton_address) > 0
         time.sleep(1.2)
         eventually(lambda: owner.metric("cache_slots", model="lm_a") == 0)
 

@@ -75,8 +75,8 @@ async def test_a_lost_cache_is_rebuilt_without_changing_a_reply(service):
     expected = await texts(service.address, calls, 8)
     disturbed = asyncio.create_task(texts(service.address, calls, 8))
     for size in range(400, 403):
-        await asyncio.to_thread(eventually, lambda: call_lm_a(service) > 0)
-        await asyncio.to_thread(call_lm_a, service, size)
+        await asyncio.to_thread(eventually, lambda: call_lm_a(service.triton_address) > 0)
+        await asyncio.to_thread(call_lm_a, service.triton_address, size)
     assert await disturbed == expected
 
 
@@ -86,7 +86,7 @@ async def test_cancelling_stops_the_work_and_frees_the_cache(service):
         async with AsyncClient(service.address) as client:
             for call in calls:
                 await drive(client, [dataclasses.replace(call, stream=True, cancel_after=cancel_after)], 1)
-                await asyncio.to_thread(eventually, lambda: call_lm_a(service) == 0)
+                await asyncio.to_thread(eventually, lambda: call_lm_a(service.triton_address) == 0)
         return step_count(service) - before
 
     assert await steps_for(cancel_after=1) < await steps_for(cancel_after=None) / 2

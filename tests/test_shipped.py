@@ -60,9 +60,9 @@ async def test_a_seed_holds_alone_in_a_batch_and_through_a_lost_cache(shipped):
     calls = varied_calls(16)
     alone = await texts(shipped.address, calls, 1)
     together = asyncio.create_task(texts(shipped.address, calls, 11))
-    await asyncio.to_thread(eventually, lambda: call_lm_a(shipped) > 5)
+    await asyncio.to_thread(eventually, lambda: call_lm_a(shipped.triton_address) > 5)
     await asyncio.sleep(0.5)
-    await asyncio.to_thread(call_lm_a, shipped, 400)
+    await asyncio.to_thread(call_lm_a, shipped.triton_address, 400)
     assert await together == alone
 
 

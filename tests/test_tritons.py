@@ -9,7 +9,7 @@ import tritonclient.grpc
 from affect_loadtest.local import local_service
 from affect_server.cli import main
 from affect_server.client import AsyncClient, Client
-from checks import eventually, standalone_triton, texts, varied_calls
+from checks import call_lm_a, eventually, standalone_triton, texts, varied_calls
 
 CALLS = varied_calls(48, min_tokens=64, max_tokens=64)
 SOUP = "The soup was awful."
@@ -106,6 +106,7 @@ async def test_losing_a_triton_fails_no_request_and_it_is_used_again_once_back(c
     if fault == "kill":
         stack.enter_context(standalone_triton(root, port=int(address.rpartition(":")[2])))
     eventually(lambda: is_loaded(address, "eccrg_1_1_1", 1), 60)
+    eventually(lambda: call_lm_a(address) == 0, 30)  # long before they would expire
     before = run_count(address, "eccrg_1_1_1")
     with Client(services[0].address, retry=False) as client:
         eventually(lambda: client.generate("hi", min_tokens=64) and run_count(address, "eccrg_1_1_1") > before + 20, 60)

@@ -43,6 +43,8 @@ class Scheduler:
         self._limits = limits
         self._sizes = limits.max_prompt_tokens + limits.max_output_tokens, max_condition_tokens
         self._to_release: list[int] = []
+        # Releases that keep failing start no step, but join the next. Any beyond these are left to expire.
+        self._owed: deque[int] = deque(maxlen=2 * limits.max_running)
         self._admit_after = 0.0
         self._failing = False
 
@@ -99,8 +101,8 @@ class Scheduler:
         for reply in batch.replies:
             reply.failure_count += 1
         self._requeue([reply for reply in batch.replies if reply in self.running])
-        if batch.replies or not self._failing:  # releases alone get one more try; after that their slots expire
-            self._to_release += batch.step.sequences[len(batch.replies) :, Field.ID].tolist()
+        releases = self._to_release if batch.replies or not self._failing else self._owed
+        releases.extend(batch.step.sequences[len(batch.replies) :, Field.ID].tolist())
         self._failing = True
 
     def _requeue(self, replies: list[Reply]) -> None:
@@ -112,7 +114,8 @@ class Scheduler:
 
     def _step(self) -> Step:
         # A reply that is running again needs no release: its prefill replaces what it held.
-        self._to_release = list(set(self._to_release) - {reply.id for reply in self.running})
+        self._to_release = list({*self._to_release, *self._owed} - {reply.id for reply in self.running})
+        self._owed.clear()
         sequences = np.zeros((len(self.running) + len(self._to_release), len(Field)), np.int64)
         knobs = np.zeros((len(sequences), len(Knob)))
         tokens: list[Row] = []
