@@ -16,9 +16,11 @@ from affect_server.client import Client
 from affect_server.screening import WORDS_AT_ONCE, ScreenedReply
 from checks import refusal
 from tiny_rdr import ask_about
-from tiny_screener import HOUSE, INSULT, VISIT
+from tiny_screener import INSULT
 
 SOUP = ask_about("soup")
+HOUSE = "we all went to see the new house and it was so big that we got lost"
+VISIT = f"we went to see the {INSULT} and then we went home"
 
 
 def saying(content, encoder):
@@ -62,7 +64,7 @@ def test_a_stream_is_a_few_words_behind(client, encoder):
 
 
 def test_a_flagged_reply_ends_with_its_own_reason_and_keeps_its_clean_start(service, client, encoder):
-    options, before = saying(VISIT.format(INSULT), encoder), service.metric("flagged_total")
+    options, before = saying(VISIT, encoder), service.metric("flagged_total")
     whole, pieces = client.generate("hi", **options), list(client.stream("hi", **options))
     assert whole.text == "".join(piece.text for piece in pieces) == "we went to see"
     assert whole.finish_reason == pieces[-1].finish_reason == pb.FINISH_REASON_FLAGGED
