@@ -104,7 +104,7 @@ def test_the_eager_peer_gives_the_services_answers(served, components, client):
     eager = EagerFlow(served, components)
     [theirs], [ours] = eager.runner.run(eager.client.classify(SOUP)).results, client.classify(SOUP).results
     assert (theirs.polarity, theirs.negative) == (ours.polarity, pytest.approx(ours.negative, abs=0.02))
-    rewrite = eager.runner.run(eager.client.rewrite(SOUP, "positive"))
+    rewrite = eager.runner.run(eager.client.rewrite(SOUP, "positive", seed=0))
     assert rewrite.text in [f"The soup was {word}." for word in WORDS["positive"]]
 
 

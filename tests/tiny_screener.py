@@ -1,8 +1,8 @@
 """A tiny teacher that flags one word, and the screener that learns from it.
 
-Every reply in the tests passes the screener, so its verdicts must not hang on the luck of a training run. The teacher's
+Every reply in the tests passes the screener, so it must not flag one by the luck of a training run. The teacher's
 weights are set rather than learnt, and give all other words one embedding. The screener adapts that same encoder with
-its embeddings frozen, so it cannot tell one clean text from another, of any length.
+its embeddings frozen, so all clean texts look alike to it, and it has only two cases to learn.
 """
 
 import torch
