@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import grpc
 import pytest
@@ -15,19 +15,26 @@ from affect_server.errors import OverloadedError
 from checks import eventually, frozen
 
 
-@pytest.mark.parametrize("deadline_s", [1, 2.5, 5, 60])
-def test_goodput_holds_at_four_times_capacity_whatever_the_deadline(deadline_s):
-    """Up to 32 calls share steps of 10 ms and 3 ms for each, and a call needs 16 steps: about 19 a second.
+def hold(lane, count, deadline_s=None):
+    places = contextlib.ExitStack()
+    for _ in range(count):
+        places.enter_context(lane.admitted(deadline_s))
+    return places
 
-    The first 15 s do not count, since a new lane does not know its pace. A deadline of 1 s allows only smaller batches.
+
+def overloaded(deadline_s, spread=0):
+    """Calls a second that end in time, and that expire, at four times capacity.
+
+    Up to 32 calls share steps of 10 ms and 3 ms for each, and a call needs 16 steps: about 19 a second. The first 15 s
+    do not count, since a new lane does not know its pace.
     """
     rng, now, due, calls, ended = random.Random(0), 0.0, 0.0, [], Counter()
     lane = Lane("simulated", 32, 288, lambda: now)
-    while now < 75:
+    while now < 315:
         while due <= now:
             with contextlib.suppress(OverloadedError):
-                (place := contextlib.ExitStack()).enter_context(lane.admitted(deadline_s))
-                calls.append({"place": place, "steps": 16, "deadline": now + deadline_s})
+                steps = 16 + rng.randint(-spread, spread)
+                calls.append({"place": hold(lane, 1, deadline_s), "steps": steps, "deadline": now + deadline_s})
             due += rng.expovariate(4 * 19)
         now += 0.01 + 0.003 * len(calls[:32])
         for call in calls[:32]:
@@ -36,8 +43,44 @@ def test_goodput_holds_at_four_times_capacity_whatever_the_deadline(deadline_s):
             ended[call["deadline"] >= now] += now > 15
             calls.remove(call)
             call["place"].close()
-    assert ended[True] / 60 > (0.9 if deadline_s > 2 else 0.7) * 32 / (16 * 0.106)
-    assert ended[False] < 0.2 * ended[True]
+    return ended[True] / 300, ended[False] / 300
+
+
+@pytest.mark.parametrize("deadline_s", [1, 2.5, 5, 60])
+def test_goodput_holds_at_four_times_capacity_whatever_the_deadline(deadline_s):
+    """A deadline of 1 s allows only smaller batches."""
+    goodput, expired = overloaded(deadline_s)
+    assert goodput > (0.9 if deadline_s > 2 else 0.7) * 32 / (16 * 0.106)
+    assert expired < 0.05 * goodput
+
+
+def test_most_admitted_calls_meet_a_tight_deadline_when_their_lengths_vary():
+    goodput, expired = overloaded(1.5, spread=13)
+    assert expired < 0.3 * goodput
+
+
+@pytest.mark.parametrize(("cohort", "outcome"), [(1, contextlib.nullcontext()), (32, pytest.raises(OverloadedError))])
+def test_a_call_may_queue_behind_calls_that_end_in_turn_but_not_behind_a_batch_just_begun(cohort, outcome):
+    """Either way, 32 calls are at work and each takes 3 s."""
+    now = 0
+    lane = Lane("simulated", 32, 288, lambda: now)
+    cohorts = deque(hold(lane, cohort) for _ in range(32 // cohort))
+    for _ in range(256 // cohort):
+        now += 3 * cohort / 32
+        cohorts.popleft().close()
+        cohorts.append(hold(lane, cohort))
+    with outcome, hold(lane, 1, deadline_s=5):
+        assert lane.count == 33
+
+
+def test_a_caller_whose_calls_all_expire_does_not_get_others_refused():
+    now = 0
+    lane = Lane("simulated", 32, 288, lambda: now)
+    for _ in range(100):
+        with hold(lane, 8, deadline_s=0.5):
+            now += 0.5
+    with hold(lane, 8, deadline_s=0.5), hold(lane, 8, deadline_s=2):
+        assert lane.count == 16
 
 
 def test_a_lane_bounds_the_text_under_way_but_takes_the_largest_call():
