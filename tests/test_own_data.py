@@ -15,6 +15,7 @@ from affect_server.backend.stateless import StatelessModel
 from affect_server.cli import main
 from affect_server.client import Client
 from affect_server.rdr.inputs import InputEncoder, padded
+from affect_server.rdr.polarity import Polarity
 from affect_server.tokenizer import read_tokenizer
 from affect_training.rdr.annotator import LocalDiscriminator
 from tiny_rdr import REWRITES
@@ -22,6 +23,19 @@ from tiny_rdr import REWRITES
 MOODS = {"Very Angry": "grr", "calm": "easy"}
 THINGS = ["电影", "米饭", "火车", "花园", "咖啡", "天气", "衣服", "房间", "音乐", "工作", "学校", "手机"]
 WORDS = {0: ["漂亮", "完美"], 1: ["那里", "这里"], 2: ["糟糕", "无聊"]}
+SHAPES = ["我 觉得 {} 很 {}", "这个 {} 真的 {}"]
+
+
+def write_gaps(path):
+    """Each sentence without each of its words. Delete asks about these, and a tiny discriminator would only guess."""
+    rows = ["text,polarity"]
+    for thing, shape, label, at in itertools.product(THINGS, SHAPES, WORDS, range(2)):
+        words = shape.format(thing, WORDS[label][at]).split()
+        for gap in words:
+            polarity = "neutral" if gap == words[-1] else Polarity(label).name.lower()
+            rows.append(f"{''.join(word for word in words if word != gap)},{polarity}")
+    path.write_text("\n".join(rows), encoding="utf-8")
+    return path
 
 
 def test_a_teams_own_emotions_are_trained_and_served(inputs, tmp_path, capsys):
@@ -62,7 +76,7 @@ def test_a_teams_own_emotions_are_trained_and_served(inputs, tmp_path, capsys):
 
 
 def test_chinese_is_trained_and_served_without_stray_spaces(tmp_path):
-    dialogues = itertools.product(THINGS, ["我 觉得 {} 很 {}", "这个 {} 真的 {}"], WORDS, range(2))
+    dialogues = itertools.product(THINGS, SHAPES, WORDS, range(2))
     lines = [
         json.dumps({"d_id": number, "u_id": turn, "label": label if turn else 3, "text": text}, ensure_ascii=False)
         for number, (thing, shape, label, at) in enumerate(dialogues)
@@ -88,7 +102,7 @@ def test_chinese_is_trained_and_served_without_stray_spaces(tmp_path):
         evaluate = {{count = 4, tests = ["classify", "rewrite"]}}
     """)
     files = "--data", tmp_path / "douban.jsonl", "--config", tmp_path / "recipe.toml", "--out", tmp_path / "run"
-    tiny.run("train", "retrieve", "--language", "zh", *files)
+    tiny.run("train", "retrieve", "--language", "zh", "--labels", write_gaps(tmp_path / "gaps.csv"), *files)
     flags = "--flows=retrieve", "--no-screen"
     with local_service(tmp_path / "run" / "repository", *flags) as service, Client(service.address) as client:
         rewrite = client.rewrite("我觉得电影很糟糕", "positive", seed=0)

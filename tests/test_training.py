@@ -1,3 +1,4 @@
+import json
 import random
 
 import pytest
@@ -30,7 +31,9 @@ def test_the_classifier_learns_its_labels(labeller):
 
 
 def test_an_adapter_is_small_and_lowers_the_loss(inputs, encoder, tmp_path):
-    tiny.train_language_model(inputs, tmp_path, "--steps", 40, "--learning-rate", 1e-2)
+    (data := tmp_path / "one.jsonl").write_text(json.dumps({"utterances": tiny.TURNS[:8]}))
+    flags = "--base-model", inputs / "gpt2", "--data", data, "--steps", 40, "--learning-rate", 1e-2
+    tiny.run("train", "language-model", *flags, "--out", tmp_path)
     assert all("lora" in name for name in load_file(tmp_path / checkpoints.LANGUAGE_MODEL))
     tokens = torch.tensor([encoder.join(encoder.fit(tiny.TURNS[:8], 128))])
     base, tuned = checkpoints.load_base(str(inputs / "gpt2"), None), checkpoints.load_language_model(tmp_path)
