@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 import shutil
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from random import Random
 
 import grpc
 
@@ -20,12 +21,16 @@ CALLERS = 12
 DEADLINES_S = (0.001, 0.005, 0.02, 0.06, 0.2)
 BROKEN_OFF = (grpc.StatusCode.CANCELLED, grpc.StatusCode.DEADLINE_EXCEEDED)
 FLAT_MB, FLAT_SHARED_MB = 32, 2
+RETRIEVAL_CALLS: tuple[Callable[[AsyncClient, Random], Awaitable[object]], ...] = (
+    lambda client, rng: client.rewrite(sentence(rng), "positive"),
+    lambda client, rng: client.retrieve(sentence(rng), polarity="negative"),
+    lambda client, rng: client.classify([sentence(rng) for _ in range(4)]),
+)
 
 
 async def run(rig: Rig) -> list[Finding]:
     statuses: Counter[grpc.StatusCode] = Counter()
-    await rig.texts(rig.calls(32))
-    await _break_off(rig, rig.scaled(CANCELS // 5), Counter())  # until allocators have seen these sizes
+    await _warm_up(rig)
     before = await _at_rest(rig)
     earlier = _broken_off(rig)
     while (left := rig.scaled(CANCELS) - (_broken_off(rig) - earlier)) > 0:  # some end before the service sees them
@@ -43,6 +48,19 @@ async def run(rig: Rig) -> list[Finding]:
     ]
 
 
+async def _warm_up(rig: Rig) -> None:
+    """Until memory moves only by leaks.
+
+    A cache slot takes memory when first used, so the largest batches run first. Memory freed after start-up goes back
+    to the system only after thousands of messages, and that drop would hide a leak of its size.
+    """
+    await rig.texts(rig.calls(32))
+    async with rig.client() as client:
+        for call in RETRIEVAL_CALLS:
+            await asyncio.gather(*(call(client, rig.rng) for _ in range(CALLERS)))
+    await _break_off(rig, rig.scaled(CANCELS // 2), Counter())
+
+
 def _broken_off(rig: Rig) -> int:
     return int(sum(rig.service.metric("calls_total", code=status.name) for status in BROKEN_OFF))
 
@@ -58,13 +76,8 @@ async def _break_off(rig: Rig, count: int, statuses: Counter[grpc.StatusCode]) -
         return grpc.StatusCode.OK
 
     async def one(client: AsyncClient) -> grpc.StatusCode:
-        match rng.randrange(8):
-            case 0:
-                return await status_of(client.rewrite(sentence(rng), "positive"))
-            case 1:
-                return await status_of(client.retrieve(sentence(rng), polarity="negative"))
-            case 2:
-                return await status_of(client.classify([sentence(rng) for _ in range(4)]))
+        if (kind := rng.randrange(8)) < len(RETRIEVAL_CALLS):
+            return await status_of(RETRIEVAL_CALLS[kind](client, rng))
         call = dataclasses.replace(rng.choice(calls), stream=rng.random() < 0.7, cancel_after=1)
         return (await make(client, call)).status
 
