@@ -1,15 +1,17 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 BIN := .venv/bin
+# An environment that another Python made is replaced.
+FRESH := $(if $(wildcard $(BIN)/python$(file < .python-version)),,--clear)
 PEER := build/openvino-gpt2-medium
 
 .PHONY: install run test lint protos wheel lock bench drill
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml requirements.lock
-	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 12) else "affectserve needs Python 3.11 or 3.12: make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+.venv/installed: .python-version pyproject.toml requirements.lock
+	$(PYTHON) -m venv $(FRESH) .venv
 	$(BIN)/pip install --constraint requirements.lock --editable '.[dev]'
+	$(BIN)/affectserve install-triton
 	touch $@
 
 run: install
@@ -52,7 +54,7 @@ drill: install
 # It does not use torchvision, which fails to import beside a CPU build of torch.
 $(PEER)/openvino_model.xml:
 	$(PYTHON) -m venv build/converter
-	build/converter/bin/pip install torch==2.13.0 optimum-intel==2.4.0 nncf==3.4.0 openvino==2026.4.1
+	build/converter/bin/pip install torch==2.15.0 optimum-intel==2.4.1 nncf==3.5.0 openvino==2026.5.1
 	build/converter/bin/pip uninstall --yes torchvision
 	build/converter/bin/optimum-cli export openvino --model openai-community/gpt2-medium \
 		--task text-generation-with-past --weight-format int8 $(PEER)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tiny
-from affect_server.cli import COMMANDS, main
+from affect_server.cli import COMMANDS, main, parse
 from affect_server.serve import ServeSettings
 
 ROOT = Path(__file__).parents[1]
@@ -103,3 +103,11 @@ def test_the_stubs_are_those_of_the_proto(tmp_path):
 def test_the_table_of_settings_names_every_flag_of_serve():
     page = (ROOT / "docs" / "settings.md").read_text().replace("--no-", "--")
     assert [each.name for each in fields(ServeSettings) if f"`--{each.name.replace('_', '-')}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "variable", "wanted"), [([], "", False), (["--no-worse"], "0", True), ([], "yes", True), ([], "0", False)]
+)
+def test_a_switch_may_begin_with_no(monkeypatch, flags, variable, wanted):
+    monkeypatch.setenv("AFFECTSERVE_NO_WORSE", variable)
+    assert parse(["evaluate", *flags])[1].no_worse is wanted

@@ -19,7 +19,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from affect_server import cli, launcher, security, telemetry
+from affect_server import cli, launcher, runtime, security, telemetry
 from affect_server.access import Access
 from affect_server.client import Client
 from affect_server.repository import MODELS
@@ -63,7 +63,7 @@ def composed(copy_settled, tmp_path_factory):
     """The default services as processes. Only addresses change: each gets a free port on loopback."""
     root, folder = copy_settled(), tmp_path_factory.mktemp("compose")
     ports = {port: str(launcher.claim(0)) for port in ("8001", "50051", "9090", "8089")}
-    program, libraries = launcher._lay_out_wheel(folder / "backends")  # stands for the image's own Triton
+    program, libraries = launcher._lay_out_wheel(runtime.ready(), folder / "backends")  # as the image's own Triton
     binary = folder / "tritonserver"
     binary.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={shlex.quote(":".join(libraries))} exec {shlex.join(program)} "$@"')
     binary.chmod(0o755)

@@ -30,7 +30,7 @@ def wheel(tmp_path_factory):
 
 
 def install(wheel, folder, *extras):
-    """The `affectserve` of a new environment. What the wheel requires is linked from ours, so nothing is fetched."""
+    """The `affectserve` of a new environment. What the wheel requires is linked from ours."""
     venv.create(folder)
     pip = sys.executable, "-m", "pip", f"--python={folder / 'bin' / 'python'}"
     subprocess.run([*pip, "install", "--quiet", "--no-deps", "--no-compile", wheel], check=True)
@@ -49,6 +49,7 @@ def install(wheel, folder, *extras):
         for top in {path.parts[0] for path in package.files} - {"..", "__pycache__"}:
             if not (site / top).exists():
                 (site / top).symlink_to(SITE / top)
+    (folder / "bin" / "uv").symlink_to(Path(sys.executable).with_name("uv"))
     return folder / "bin" / "affectserve", {name for name, _ in seen}
 
 

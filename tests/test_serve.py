@@ -1,7 +1,6 @@
 """Starting the service, and its relations with Triton."""
 
 import grpc
-import numpy as np
 import psutil
 import pytest
 import tritonclient.grpc
@@ -9,8 +8,6 @@ from tritonclient.utils import InferenceServerException
 
 from affect_loadtest import local
 from affect_loadtest.driver import drive
-from affect_server import launcher
-from affect_server.cli import main
 from affect_server.client import AsyncClient
 from affect_server.repository import Repository
 from checks import admin_header, refusal, step_count, texts, varied_calls
@@ -66,19 +63,3 @@ def test_a_start_that_cannot_work_says_why(service, repository):
     assert "512 positions" in refusal(repository, "--max-prompt-tokens=500")
     (repository / "lm_b" / "1" / "model.onnx").write_bytes(b"cut")
     assert "could not load lm_b" in refusal(repository)
-
-
-@pytest.mark.parametrize(
-    ("target", "name", "value", "cause"),
-    [
-        (launcher.platform, "libc_ver", lambda: ("glibc", "2.31"), "glibc 2.35"),
-        (launcher.platform, "libc_ver", lambda: ("", ""), "needs Linux"),
-        (np, "__version__", "2.1.0", "numpy<2"),
-    ],
-)
-def test_an_unsupported_platform_is_told_what_to_do(monkeypatch, capsys, tmp_path, target, name, value, cause):
-    monkeypatch.setattr(target, name, value)
-    assert main(["serve", f"--repository={tmp_path}"]) == 1
-    message = capsys.readouterr().err
-    assert cause in message
-    assert "--triton HOST:PORT" in message

@@ -27,12 +27,12 @@ class Affine:
     bias: Tensor
 
     @classmethod
-    def of(cls, layer: Any) -> "Affine":
+    def of(cls, layer: Any) -> Affine:
         """GPT-2's Conv1D stores [inputs, outputs]; Linear stores the transpose."""
         weight = layer.weight.T if isinstance(layer, nn.Linear) else layer.weight
         return cls(weight, torch.zeros(weight.shape[1]) if layer.bias is None else layer.bias)
 
-    def after(self, scale: Tensor, shift: Tensor) -> "Affine":
+    def after(self, scale: Tensor, shift: Tensor) -> Affine:
         """The layer that gives for `x` what this one gives for `x * scale + shift`."""
         return Affine(scale[:, None] * self.weight, self.bias + shift @ self.weight)
 

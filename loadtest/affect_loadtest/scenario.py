@@ -35,7 +35,7 @@ class Scenario:
         if (self.shape == "swap") != bool(self.swap) or not re.fullmatch(r"\w+=\d+|", self.swap or ""):
             raise AffectError("--shape swap and --swap MODEL=VERSION go together")
 
-    def limits(self) -> list["Objective"]:
+    def limits(self) -> list[Objective]:
         found = []
         for text in self.objectives:
             match = re.fullmatch(r"(?:([\w-]+):)?p(\d\d?(?:\.\d+)?|100)=(\d+(?:\.\d+)?)", text)

@@ -22,6 +22,13 @@ Commands = dict[str, "Command | Commands"]
 COMMANDS: Commands = {
     "serve": Command("run the service", "affect_server.serve", "ServeSettings", "serve", "server,cpu"),
     "triton": Command("run Triton alone", "affect_server.standalone", "TritonSettings", "run_triton", "server,cpu"),
+    "install-triton": Command(
+        "install the embedded Triton now, rather than at the first start",
+        "affect_server.runtime",
+        "InstallSettings",
+        "install_triton",
+        "server,cpu",
+    ),
     "health": Command(
         "fail unless the service is serving", "affect_server.health", "HealthSettings", "check_health", "server"
     ),

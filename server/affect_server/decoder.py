@@ -35,7 +35,7 @@ class _Stepper:
 
     async def infer(self, step: Step) -> list[Result]:
         if size := np.count_nonzero(step.sequences[:, Field.TOKEN_COUNT]):
-            self._batch_size.observe(size)
+            self._batch_size.observe(int(size))
         result = await self._replica.work(self._entry, vars(step))
         return read_results(result["next_sequences"], result["next_tokens"])
 

@@ -95,7 +95,7 @@ class Edge(grpc.aio.ServerInterceptor):
                     code, details = Code.DEADLINE_EXCEEDED, "the deadline had passed"
                 else:
                     return await answer(data, context)
-            except (asyncio.CancelledError, grpc.aio.BaseError):
+            except asyncio.CancelledError, grpc.aio.BaseError:
                 due = (remaining := context.time_remaining()) is not None and remaining < NEARLY_DUE_S
                 code, details = Code.DEADLINE_EXCEEDED if due else Code.CANCELLED, "the call was broken off"
                 if (task := asyncio.current_task()) and task.cancelling():

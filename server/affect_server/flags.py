@@ -6,11 +6,10 @@ import os
 import types
 import typing
 from configparser import ConfigParser
-from typing import Any, TypeVar
+from typing import Any
 
 from affect_server.errors import AffectError
 
-S = TypeVar("S")
 PREFIX = "AFFECTSERVE_"
 
 
@@ -30,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type) -> None:
     """Add one flag for each field. A tuple's variable separates its items with commas."""
     for field in dataclasses.fields(settings):
         kind: Any = field.type
-        if isinstance(kind, types.UnionType) or typing.get_origin(kind) is typing.Union:
+        if isinstance(kind, types.UnionType):
             kind = typing.get_args(kind)[0]
         options: dict[str, Any] = {"help": field.metadata["help"], "default": argparse.SUPPRESS}
         if typing.get_origin(kind) is tuple:
@@ -39,7 +38,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type) -> None:
         if typing.get_origin(kind) is typing.Literal:
             options["choices"] = typing.get_args(kind)
         elif kind is bool:
-            options["action"] = argparse.BooleanOptionalAction
+            options["action"] = "store_true" if field.name.startswith("no_") else argparse.BooleanOptionalAction
         else:
             options["type"] = kind
         if field.default not in (dataclasses.MISSING, None, (), "", False):
@@ -49,7 +48,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type) -> None:
         parser.add_argument(field.name if field.metadata["positional"] else _option(field.name), **options)
 
 
-def parse_flags(parser: argparse.ArgumentParser, settings: type[S], arguments: list[str]) -> S:
+def parse_flags[S](parser: argparse.ArgumentParser, settings: type[S], arguments: list[str]) -> S:
     """Build `settings` from the command line, then the environment, then the defaults."""
     add_flags(parser, settings)
     fields = dataclasses.fields(typing.cast(Any, settings))
@@ -60,7 +59,11 @@ def parse_flags(parser: argparse.ArgumentParser, settings: type[S], arguments: l
         variable = PREFIX + field.name.upper()
         if field.name not in values and (text := os.environ.get(variable)):
             try:
-                values[field.name] = getattr(parser.parse_args([*_as_arguments(field, text), *turn]), field.name)
+                values[field.name] = (
+                    _truth(text)
+                    if field.type is bool
+                    else getattr(parser.parse_args([*_as_arguments(field, text), *turn]), field.name)
+                )
             except argparse.ArgumentError as error:
                 raise AffectError(f"{variable}: {error.message}") from error
         if field.name not in values and field.default is dataclasses.MISSING:
@@ -93,11 +96,13 @@ def _option(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _truth(value: str) -> bool:
+    if (truth := ConfigParser.BOOLEAN_STATES.get(value.lower())) is None:
+        raise argparse.ArgumentError(None, f"expected true or false; got {value}")
+    return truth
+
+
 def _as_arguments(field: dataclasses.Field[Any], value: str) -> list[str]:
-    if field.type is bool:
-        if (truth := ConfigParser.BOOLEAN_STATES.get(value.lower())) is None:
-            raise argparse.ArgumentError(None, f"expected true or false; got {value}")
-        return [_option(field.name if truth else f"no_{field.name}")]
     if typing.get_origin(field.type) is tuple:
         return [f"{_option(field.name)}={item}" for item in value.split(",")]
     return [f"{_option(field.name)}={value}"]

@@ -2,30 +2,26 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import itertools
 import logging
 import os
-import platform
 import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from affect_server import telemetry
 from affect_server.backend.stub import THREADS
 from affect_server.errors import AffectError
-from affect_server.repository import PARTS, Repository
-from affect_server.triton import ADMIN_KEY, Triton, gpu_of, wait_until_live
+from affect_server.repository import MODELS, PARTS, Repository
+from affect_server.runtime import Runtime, ready
+from affect_server.triton import ADMIN_KEY, Triton, gpu_of, read_config, wait_until_live
 
 START_S = 30
 HUNG_S = 10
@@ -73,30 +69,10 @@ class EmbeddedTriton:
             logger.warning("other users of this machine can read the admin secret in Triton's command line (%s)", error)
 
 
-def find_wheel() -> Path:
-    """The wheel's `tritonserver` folder. Raises `AffectError`, saying what to do, where it cannot run."""
-    advice = "or run Triton elsewhere and pass --triton HOST:PORT (see docs/deploying.md)"
-    libc, libc_version = platform.libc_ver()
-    if sys.platform != "linux" or libc != "glibc" or tuple(map(int, libc_version.split(".")[:2])) < (2, 35):
-        raise AffectError(
-            f"the embedded Triton needs Linux with glibc 2.35 or later, and this is {platform.platform()}. "
-            f"Use Ubuntu 22.04, Debian 12 or later (a container or WSL will do), {advice}"
-        )
-    if not np.__version__.startswith("1."):
-        raise AffectError(
-            f"the embedded Triton corrupts tensors under numpy {np.__version__}. Install 'numpy<2', {advice}"
-        )
-    spec = importlib.util.find_spec("pytriton")
-    if spec is None or spec.origin is None:
-        raise AffectError(f"nvidia-pytriton is not installed. Install affectserve's `cpu` extra, {advice}")
-    wheel = Path(spec.origin).parent / "tritonserver"
-    library = Path(sysconfig.get_config_var("LIBDIR")) / f"libpython{sysconfig.get_python_version()}.so.1.0"
-    if not _stub(wheel).exists() or not library.exists():
-        raise AffectError(
-            f"the embedded Triton needs Python 3.11 or 3.12 with its shared library, {library}. "
-            f"Install that (libpython3 in Debian and Ubuntu), {advice}"
-        )
-    return wheel
+def runtime_for(repository: Repository, binary: Path | None = None) -> Runtime:
+    """This can take minutes the first time, so call it before anything waits for Triton."""
+    backends = {read_config(path).backend for path in map(repository.config, MODELS) if path.exists()}
+    return ready(torchscript="pytorch" in backends and not binary)  # another Triton has that backend itself
 
 
 async def supervise(repository: Repository, triton: Triton, admin_token: str) -> None:
@@ -140,6 +116,7 @@ async def embedded_triton(
 
     Call this from the main thread: Triton is told to end when the thread that started it does.
     """
+    runtime = runtime_for(repository, launch.binary)
     claim(launch.port)
     gpus = {gpu_of(path) for path in map(repository.config, PARTS) if path.exists()} - {None}
     region = f"affectserve_{secrets.token_hex(6)}_"
@@ -153,10 +130,10 @@ async def embedded_triton(
         janitor.wait()
         output = stack.enter_context(log.open("a")) if log else None
         program, libraries = (
-            ([str(launch.binary.resolve())], []) if launch.binary else _lay_out_wheel(Path(folder) / "backends")
+            ([str(launch.binary.resolve())], []) if launch.binary else _lay_out_wheel(runtime, Path(folder, "backends"))
         )
         environment = os.environ | {
-            "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}",  # the stub adopts the first python3
+            "PATH": f"{runtime.folder / 'bin'}:{os.environ.get('PATH', '')}",  # the stub adopts the first python3
             "LD_LIBRARY_PATH": ":".join(filter(None, [*libraries, os.environ.get("LD_LIBRARY_PATH")])),
             THREADS: str(launch.thread_count),
             "TMPDIR": folder,
@@ -199,19 +176,15 @@ async def embedded_triton(
                 path.unlink(missing_ok=True)
 
 
-def _stub(wheel: Path) -> Path:
-    return wheel / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
-
-
-def _lay_out_wheel(backends: Path) -> tuple[list[str], list[str]]:
+def _lay_out_wheel(runtime: Runtime, backends: Path) -> tuple[list[str], list[str]]:
     """The wheel's command and library folders. It copies, since Triton refuses a link out of the backend directory."""
-    wheel = find_wheel()
+    wheel = runtime.site / "pytriton" / "tritonserver"
     shutil.copytree(wheel / "backends" / "python", backends / "python")
-    shutil.copy(_stub(wheel), backends / "python")
+    shutil.copy(wheel / "python_backend_stubs" / runtime.version / "triton_python_backend_stub", backends / "python")
     for name, entry in BACKENDS.items():
         (backends / name).mkdir()
         shutil.copy(Path(__file__).parent / "backend" / entry, backends / name / "model.py")
-    libraries = [sysconfig.get_config_var("LIBDIR"), str(wheel.parents[1] / "nvidia_pytriton.libs")]
+    libraries = [str(runtime.libpython.parent), str(runtime.site / "nvidia_pytriton.libs")]
     return [str(wheel / "bin" / "tritonserver"), f"--backend-directory={backends}"], libraries
 
 

@@ -83,7 +83,7 @@ async def _score(model: PinnedModel, probes: Sequence[Probe]) -> float:
             return statistics.fmean(await together(_obeys(model, probe) for probe in plain[:MAX_WRITTEN]))
         case Generator():
             targets = itertools.cycle(model.targets)
-            return statistics.fmean(await together(map(_copies, [model] * MAX_WRITTEN, replies, targets)))
+            return statistics.fmean(await together(map(_copies, [model] * MAX_WRITTEN, replies, targets, strict=False)))
         case Discriminator():
             return _above_chance(await model.run_texts(replies), [Polarity[probe.label.upper()] for probe in plain])
         case Retriever():
@@ -114,5 +114,5 @@ async def _copies(model: Generator, text: str, target: Polarity) -> float:
 
 
 def _above_chance(scores: Outputs, right: Sequence[int]) -> float:
-    chance = 1 / scores.shape[1]
+    chance = 1 / int(scores.shape[1])
     return (float(np.mean(scores.argmax(1) == right)) - chance) / (1 - chance)

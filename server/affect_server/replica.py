@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Replica:
-    def __init__(self, model: "PinnedModel", triton: Triton) -> None:
+    def __init__(self, model: PinnedModel, triton: Triton) -> None:
         self.triton = triton
         self.lost_at: float | None = None
         self.failed = False  # whether its last piece of real work did

@@ -30,7 +30,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
 
-    def sibling(self, number: int) -> "Sampling":
+    def sibling(self, number: int) -> Sampling:
         """For one of several samples. The first has this seed."""
         return replace(self, seed=(self.seed + number * SEED_STRIDE) % 2**63)
 

@@ -36,14 +36,14 @@ class Route:
     def live(self) -> list[Versions]:
         return [self.serving, self.canary] if self.canary else [self.serving]
 
-    def published(self, versions: Versions) -> "Route":
+    def published(self, versions: Versions) -> Route:
         earlier = [each for each in (*self.earlier, self.serving) if each != versions]
         return Route(versions, earlier=earlier, changed_at=time.time())
 
-    def with_canary(self, versions: Versions, share: float) -> "Route":
+    def with_canary(self, versions: Versions, share: float) -> Route:
         return dataclasses.replace(self, canary=versions, canary_share=share, changed_at=time.time())
 
-    def rolled_back(self) -> "Route | None":
+    def rolled_back(self) -> Route | None:
         """Without its canary or, if it has none, on the versions before."""
         if self.canary:
             return Route(self.serving, earlier=self.earlier, changed_at=time.time())
@@ -64,7 +64,7 @@ class Routing(Record):
         self.routes.update({unit: Route(**route) for unit, route in stored.items() if isinstance(route, dict)})
 
     @classmethod
-    def of(cls, repository: Repository) -> "Routing":
+    def of(cls, repository: Repository) -> Routing:
         return cls.load(repository.state) if (repository.state / cls.FILE).exists() else cls()
 
     def live(self) -> set[Version]:

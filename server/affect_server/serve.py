@@ -63,7 +63,7 @@ def serve(settings: ServeSettings) -> None:
     if not settings.triton:
         if encrypted:
             raise AffectError("TLS toward Triton needs --triton; the embedded one is on loopback")
-        launcher.find_wheel()  # fail now, not after the export
+        launcher.runtime_for(Repository(settings.repository))  # fail now, not after the export
     asyncio.run(_serve(settings))
 
 

@@ -40,6 +40,7 @@ def run_triton(settings: TritonSettings) -> None:
     files = {"server-cert": settings.tls_cert, "server-key": settings.tls_key, "root-cert": settings.client_ca}
     flags = [f"--grpc-{name}={path.resolve()}" for name, path in files.items() if path]
     flags += [f"--grpc-use-ssl{'-mutual' if settings.client_ca else ''}=true"] if flags else []
+    launcher.runtime_for(Repository(settings.repository), settings.binary)
     logging.basicConfig()
     with contextlib.suppress(asyncio.CancelledError):
         asyncio.run(_run(settings, launcher.Launch(settings.port, str(host), settings.binary, flags, settings.threads)))

@@ -167,7 +167,7 @@ class Swaps:
     async def _follow(self, routing: Routing) -> None:
         self._fleet.keep_only(routing.routes)
         routes = {unit: route for unit, route in self._own(routing).items() if not self._fleet.follows(unit, route)}
-        await to_the_end(map(self._fleet.follow, routes, routes.values()))
+        await to_the_end(map(self._fleet.follow, routes, routes.values(), strict=True))
 
     def _set_aside(self, routing: Routing, models: Collection[str], but: Collection[Version] = ()) -> None:
         """Clear the way for a load. Arrivals wait on the shelf, for a later trial."""

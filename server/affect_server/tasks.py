@@ -2,13 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TypeVar
 
-T = TypeVar("T")
 BRIEF_CHARACTERS = 8192  # a couple of milliseconds to tokenise
 
 
-async def together(work: Iterable[Awaitable[T]]) -> list[T]:
+async def together[T](work: Iterable[Awaitable[T]]) -> list[T]:
     """If one fails, the rest are cancelled."""
     tasks = list(map(asyncio.ensure_future, work))
     try:
@@ -25,6 +23,6 @@ async def to_the_end(work: Iterable[Awaitable[object]]) -> None:
             raise outcome
 
 
-async def reading(texts: Sequence[str], tokenise: Callable[[], T]) -> T:
+async def reading[T](texts: Sequence[str], tokenise: Callable[[], T]) -> T:
     """In a thread, if the texts are long."""
     return await asyncio.to_thread(tokenise) if sum(map(len, texts)) > BRIEF_CHARACTERS else tokenise()

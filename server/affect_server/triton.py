@@ -150,7 +150,7 @@ def parts_of(model: str) -> list[Version]:
     """What an `ensemble_of` is made of. Empty for any other model."""
     name, *numbers = model.split("_")
     pinned = name == ENSEMBLE and len(numbers) == len(PARTS) and all(map(str.isdecimal, numbers))
-    return list(map(Version, PARTS, map(int, numbers))) if pinned else []
+    return list(map(Version, PARTS, map(int, numbers), strict=True)) if pinned else []
 
 
 def read_config(path: Path) -> Any:

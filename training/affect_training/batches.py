@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Sequence, Sized
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +10,10 @@ from tqdm import tqdm
 from affect_server.rdr.inputs import Tokens, padded
 from affect_training.loop import DEVICE, autocast
 
-T = TypeVar("T")
-S = TypeVar("S", bound=Sized)
 
-
-def length_batches(items: Sequence[T], length: Callable[[T], int], size: int, steps: int, seed: int) -> list[list[T]]:
+def length_batches[T](
+    items: Sequence[T], length: Callable[[T], int], size: int, steps: int, seed: int
+) -> list[list[T]]:
     """`steps` shuffled batches to train on."""
     rng = random.Random(seed)
     batches: list[list[T]] = []
@@ -28,7 +26,9 @@ def length_batches(items: Sequence[T], length: Callable[[T], int], size: int, st
     return batches[:steps]
 
 
-def run_batches(run: Callable[[list[S]], Tensor], items: Sequence[S], size: int, task: str | None = None) -> Tensor:
+def run_batches[S: Sized](
+    run: Callable[[list[S]], Tensor], items: Sequence[S], size: int, task: str | None = None
+) -> Tensor:
     """The outputs in the order of `items`. A long `task` shows its progress."""
     order = torch.tensor([len(item) for item in items]).argsort(stable=True)
     batches = tqdm(order.split(size), task, disable=task is None, mininterval=5, delay=5)

@@ -47,7 +47,7 @@ class EmotionClassifier:
         self.classes: list[str] = [name for _, name in sorted(self.model.config.id2label.items())]
 
     @classmethod
-    def load(cls, folder: Path) -> "EmotionClassifier":
+    def load(cls, folder: Path) -> EmotionClassifier:
         if not (folder / "model.safetensors").exists():
             raise AffectError(f"{folder} holds no classifier; make one with `affectserve train classifier`")
         return cls(folder)

@@ -26,7 +26,7 @@ class Segment:
     places: Tensor  # [tokens], each token's index in the flattened mask
 
     @classmethod
-    def of(cls, sequences: Sequence[Sequence[Row]], device: torch.device) -> "Segment":
+    def of(cls, sequences: Sequence[Sequence[Row]], device: torch.device) -> Segment:
         lengths = torch.tensor([len(rows) for rows in sequences], device=device)
         rows = torch.tensor([row for rows in sequences for row in rows], dtype=torch.long, device=device)
         mask = torch.arange(max(int(lengths.max()), 1), device=device) < lengths[:, None]
@@ -52,7 +52,7 @@ class Segment:
         """[tokens, 3 * size] to queries, keys and values, each [batch, heads, longest, head size]"""
         return self.pad(qkv).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, earlier: Sequence["Segment"]) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, earlier: Sequence[Segment]) -> Tensor:
         """Causal attention of this segment over the `earlier` ones and itself; returns [tokens, size]."""
         batch, length = self.mask.shape
         causal = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().expand(batch, -1, -1)
@@ -72,7 +72,7 @@ class Batch:
     reply: Segment
 
     @classmethod
-    def of(cls, prompts: Sequence[Prompt], replies: Sequence[Sequence[int]], device: torch.device) -> "Batch":
+    def of(cls, prompts: Sequence[Prompt], replies: Sequence[Sequence[int]], device: torch.device) -> Batch:
         dialogues = [
             (prompt.dialogue_rows(reply), len(prompt.context) - 1)
             for prompt, reply in zip(prompts, replies, strict=True)

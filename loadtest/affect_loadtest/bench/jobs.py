@@ -32,7 +32,7 @@ class Job(NamedTuple):
     @classmethod
     def draw(
         cls, rng: random.Random, encoder: PromptEncoder, prompt_tokens: int, output_tokens: int, at_s: float = 0.0
-    ) -> "Job":
+    ) -> Job:
         text = text_of_length(rng, encoder.tokenizer, prompt_tokens - 2)  # two open the dialogue and end the turn
         tokens = list(encoder.join([encoder.encode(text)]))
         return cls(text, tokens, rng.choice(typing.get_args(Emotion)), output_tokens, at_s)

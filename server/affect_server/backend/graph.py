@@ -18,7 +18,7 @@ from affect_server.errors import AffectError
 from affect_server.repository import Manifest
 from affect_server.step import MAX_DRAFTS
 
-CACHE_TYPES = {"int8": np.int8, "fp16": np.float16, "fp32": np.float32}
+CACHE_TYPES = {"int8": "int8", "fp16": "float16", "fp32": "float32"}
 SPARE = 1 + MAX_DRAFTS  # attention wants room in a slot for a chunk's padding too
 MAX_PADDING = 2  # a run is split in two rather than padded to more than this many times its tokens
 FREE_PADDING = 192  # rows of padding that cost less than reading the weights a second time

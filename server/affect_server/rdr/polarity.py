@@ -14,10 +14,10 @@ class Polarity(enum.IntEnum):
     NEGATIVE = 2
 
     @classmethod
-    def of(cls, logits: Logits) -> "Polarity":
+    def of(cls, logits: Logits) -> Polarity:
         return cls(int(logits.argmax()))
 
-    def opposes(self, target: "Polarity") -> bool:
+    def opposes(self, target: Polarity) -> bool:
         """Whether text of this polarity has affect that a text of the target polarity must not have."""
         return self not in (target, Polarity.NEUTRAL)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from affect_server.client import Ranker
 from affect_server.rdr.bank import Candidate
@@ -36,7 +37,7 @@ class Ranking:
         if len(candidates) == 1:
             return candidates
         texts = [candidate.text for candidate in candidates]
-        scores = np.array([candidate.similarity for candidate in candidates])
+        scores: NDArray[np.floating] = np.array([candidate.similarity for candidate in candidates])
         if own and ranker not in self._matchers:
             with stage("encode"):
                 rows = [inputs.dialogue_row(turns), *map(inputs.text_row, await self.retriever.encode(texts))]

@@ -37,7 +37,7 @@ class Figure:
     def interval(self, tail: float = 0.025) -> list[float] | None:
         return None if self.draws is None else np.quantile(self.draws, [tail, 1 - tail]).round(4).tolist()
 
-    def minus(self, other: "Figure") -> "Figure":
+    def minus(self, other: Figure) -> Figure:
         draws = None if self.draws is None or other.draws is None else self.draws - other.draws
         return Figure(self.value - other.value, min(self.count, other.count), self.better, draws)
 
@@ -91,7 +91,7 @@ def macro_f1(truth: Sequence[str], guesses: Sequence[str], sizes: Sequence[int])
 def bleu_counts(texts: Sequence[str], references: Sequence[Sequence[str]]) -> NDArray[np.float64]:
     """For `bleu_of`: sacreBLEU's counts, in lower case. Chinese goes by characters."""
     scorer = BLEU(lowercase=True, effective_order=True, tokenize="zh" if _chinese(references) else "13a")
-    scores = map(scorer.sentence_score, texts, references)
+    scores = map(scorer.sentence_score, texts, references, strict=True)
     return np.array([[*each.counts, *each.totals, each.sys_len, each.ref_len] for each in scores], np.float64)
 
 
