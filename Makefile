@@ -1,7 +1,8 @@
-PYTHON ?= python$(file < .python-version)
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 # An environment that another Python made is replaced.
-FRESH := $(if $(wildcard $(BIN)/python$(file < .python-version)),,--clear)
+FRESH := $(if $(wildcard $(BIN)/python$(VERSION)),,--clear)
 PEER := build/openvino-gpt2-medium
 
 .PHONY: install run test lint protos wheel lock bench drill
@@ -11,7 +12,6 @@ install: .venv/installed
 .venv/installed: .python-version pyproject.toml requirements.lock
 	$(PYTHON) -m venv $(FRESH) .venv
 	$(BIN)/pip install --constraint requirements.lock --editable '.[dev]'
-	$(BIN)/affectserve install-triton
 	touch $@
 
 run: install

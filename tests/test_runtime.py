@@ -68,6 +68,11 @@ def test_a_python_that_triton_cannot_use_is_refused_and_what_was_installed_stays
     assert (runtime.ready(), len(installs)) == (before, 2)
 
 
+def test_the_command_keeps_what_is_installed_unless_it_names_a_python(installs):
+    for flags, count in (([], 2), ([], 2), ([f"--python={runtime.PYTHONS}"], 4)):
+        assert (main(["install-triton", *flags]), len(installs)) == (0, count)
+
+
 def test_a_folder_that_cannot_be_written_is_named(home):
     home.touch()
     with pytest.raises(AffectError, match=f"cannot write to {home}.*install-triton"):

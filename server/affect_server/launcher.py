@@ -116,7 +116,7 @@ async def embedded_triton(
 
     Call this from the main thread: Triton is told to end when the thread that started it does.
     """
-    runtime = runtime_for(repository, launch.binary)
+    runtime = await asyncio.to_thread(runtime_for, repository, launch.binary)
     claim(launch.port)
     gpus = {gpu_of(path) for path in map(repository.config, PARTS) if path.exists()} - {None}
     region = f"affectserve_{secrets.token_hex(6)}_"

@@ -6,8 +6,10 @@ Python and packages of its own, in a folder of our environment. Only `affect_ser
 
 import importlib.util
 import json
+import os
 import platform
 import shutil
+import site
 import subprocess
 import sys
 import tempfile
@@ -19,8 +21,8 @@ from filelock import FileLock
 from affect_server.errors import AffectError
 from affect_server.flags import flag
 
-HOME = Path(sys.prefix) / "triton"
 SHARED = Path(__file__).resolve().parent
+HOME = Path(site.getuserbase() if SHARED.is_relative_to(site.getusersitepackages()) else sys.prefix) / "triton"
 VERSIONS = ("3.11", "3.12")  # those that have both a stub and numpy 1
 PYTHONS = f">={VERSIONS[0]},<={VERSIONS[-1]}.99"
 WHEEL = "nvidia-pytriton==0.7.0"
@@ -47,7 +49,7 @@ class Runtime:
 
 @dataclass(frozen=True, kw_only=True)
 class InstallSettings:
-    python: str = flag("version or path of the Python for Triton's backends", PYTHONS)
+    python: str | None = flag("install afresh, on the Python of this version or path (default: what uv finds)", None)
     torchscript: bool = flag("add torch, which TorchScript versions need", False)
 
 
@@ -127,7 +129,9 @@ def _fill(runtime: Runtime, packages: list[str]) -> None:
 
 
 def _run(tool: str, *arguments: str | Path) -> None:
-    done = subprocess.run([sys.executable, "-m", tool, *arguments], capture_output=True, text=True)
+    # A downloaded Python must be readable by whoever runs the service, so it does not go to the installer's home.
+    environment = {"UV_PYTHON_INSTALL_DIR": str(HOME / "python"), **os.environ}
+    done = subprocess.run([sys.executable, "-m", tool, *arguments], capture_output=True, text=True, env=environment)
     if done.returncode:
         raise AffectError(
             f"could not install Triton, which needs a package index and Python {' or '.join(VERSIONS)}. "
