@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from affect_loadtest.bench.jobs import Job, Play
+from affect_server.backend.session import cpu_has
 from affect_server.errors import AffectError
 from affect_server.reply import Sampling
 
@@ -216,7 +217,8 @@ class CTranslate2(Static):
 
 
 class Transformers(Static):
-    SETTINGS: ClassVar = {"fp32": {"dtype": "float32"}, "bf16": {"dtype": "bfloat16"}}
+    # Without the instructions for it, a batch in bf16 takes minutes.
+    SETTINGS: ClassVar = {"fp32": {"dtype": "float32"}} | ({"bf16": {"dtype": "bfloat16"}} if cpu_has("bf16") else {})
 
     def __init__(self, base: Base, settings: dict[str, Any]) -> None:
         from transformers import AutoModelForCausalLM
