@@ -117,3 +117,8 @@ def test_bench_reports_each_part(settled, components, tmp_path, capsys):
     assert all(ms > 0 for times in figures["batches"].values() for ms in times.values())
     assert "| affectserve | transformers | Speed-up |" in capsys.readouterr().out
     assert (tmp_path / "batches.png").exists()
+
+
+def test_every_prompt_has_the_length_asked_for(encoder):
+    rng, lengths = random.Random(0), list(range(4, 40)) * 10
+    assert [len(Job.draw(rng, encoder, length, 1).tokens) for length in lengths] == lengths

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from affect_server.errors import AffectError
 from affect_server.tables import CONTEXT_HEADINGS, read_table
 
 WHEN = ("Yesterday", "This morning", "Last week", "On Sunday", "A while ago", "Tonight", "After lunch", "In the spring")
@@ -24,6 +25,7 @@ WHAT = (
     "started taking piano lessons",
 )
 PHRASES = ("next weekend", "a good story", "some fresh air", "worth the effort", "a cup of tea", "my best friend")
+TRIES = 100
 
 
 def sentence(rng: random.Random) -> str:
@@ -37,8 +39,11 @@ def read_contexts(path: Path) -> list[list[str]]:
 
 def text_of_length(rng: random.Random, tokenizer: Tokenizer, token_count: int) -> str:
     """Text that is exactly `token_count` tokens when encoded with a leading space."""
-    tokens: list[int] = []
-    while len(tokens) < token_count:
-        tokens += tokenizer.encode(" " + sentence(rng)).ids
-    text: str = tokenizer.decode(tokens[:token_count])
-    return text.strip()
+    for _ in range(TRIES):
+        tokens: list[int] = []
+        while len(tokens) < token_count:
+            tokens += tokenizer.encode(" " + sentence(rng)).ids
+        text: str = tokenizer.decode(tokens[:token_count]).strip()
+        if len(tokenizer.encode(" " + text)) == token_count:  # not so, if the cut came just after a space
+            return text
+    raise AffectError(f"found no text of {token_count} tokens for this tokenizer; choose another length")
