@@ -75,6 +75,14 @@ def _wait_for_workers(runner: Any) -> None:
     runner.quit = stop_and_quit
 
 
+def _report_last_calls(environment: Any, **_: Any) -> None:
+    """Before a worker says that it has stopped. After that, the master may quit without reading its report."""
+    if isinstance(runner := environment.runner, WorkerRunner):
+        report: dict[str, Any] = {}
+        environment.events.report_to_master.fire(client_id=runner.client_id, data=report)
+        runner.send_message("stats", report)
+
+
 def _begin(environment: Any, **_: Any) -> None:
     problems.clear()
     if isinstance(environment.runner, WorkerRunner):
@@ -102,4 +110,5 @@ def _judge(environment: Any, **_: Any) -> None:
 events.init_command_line_parser.add_listener(_add_options)
 events.init.add_listener(_prepare)
 events.test_start.add_listener(_begin)
+events.test_stop.add_listener(_report_last_calls)
 events.quitting.add_listener(_judge)
